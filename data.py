@@ -11,12 +11,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 from datafiles import DoubtfulCell, read_rows
 
 INSTRUCTION = r"Work through the problem step by step, and put your final answer in \boxed{}."
+
+_Key = tuple[str, str, str]  # what makes a row distinct: question, history, other content
 
 _BUILT_IN = ("arithmetic", "arithmetic-validation")
 _NAMED = {
@@ -29,21 +32,13 @@ _NAMED = {
 }
 # In order of preference. A dot reaches into a nested column, as in verl's schema.
 _QUESTIONS = ("problem", "question", "prompt", "messages", "query", "input")
-_ANSWERS = (
-    "answer",
-    "final_answer",
-    "reward_model.ground_truth",
-    "ground_truth",
-    "expected_answer",
-    "target",
-    "solution",
-)
-_MAX_CHARS = 100_000  # of one prompt
+_ANSWERS = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "target", "solution")
+_MAX_CHARS = 100_000  # of one prompt or one answer
 
 # A request for an answer format. A box with content, such as \boxed{\phantom{0}}, is part of the problem.
 _ASKS_FORMAT = re.compile(
     r"""\\boxed(?!\s*\{)|\\boxed\s*\{+[\s.<]*(\}|[\w ]{0,20}answer)|<answer>"""
-    r"""|(["'“`]|\b(form|format|after|with):? )(####|(final )?answer:)""",
+    r"""|(["'“`]|\b(form|format|after|with):? )(####|(final )?answer:|the (final )?answer is)""",
     re.IGNORECASE,
 )
 
@@ -84,41 +79,46 @@ def load_problems(
         hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(spec.lower(), names, 1))
         raise ValueError(f"unknown data set {spec!r}.{hint} Give a file, hf://owner/repo/file or: {', '.join(names)}")
     questions, answers = _wanted(question_column, _QUESTIONS, split), _wanted(answer_column, _ANSWERS, split)
+    answer_required = need_answer or answers == (answer_column,)
 
-    found: dict[tuple[str, ...], Problem] = {}
-    conflicts: dict[tuple[str, ...], list[int]] = {}
-    lines: dict[tuple[str, ...], int] = {}
+    found: dict[_Key, tuple[int, Problem]] = {}
+    conflicts: dict[_Key, list[int]] = {}
     repeats, blanks = [], []
     for line, row in read_rows(file, {name.lower() for name in questions + answers}, report):
         try:
             question, history = _prompt(_cell(row, questions, "question")[1])
-            column, value = _cell(row, answers, "answer", need_answer or answers == (answer_column,))
-            answer = _gold(value, column, need_answer)
+            answer = _gold(*_cell(row, answers, "answer", answer_required), need_answer)
         except ValueError as error:
             raise ValueError(f"{spec}:{line}: {error}") from None
-        key = (question, repr(history), "" if need_answer else _content(row))
+        key = (question, repr(history) if history else "", "")
+        if not need_answer and key in found and _content(row) != _content(found[key][1].row):
+            key = (question, key[1], repr(sorted(_content(row).items())))
         if not question or (need_answer and not answer):
             blanks.append(line)
-        elif key not in found:
+        elif (first := found.get(key)) is None:
             texts = [question, *(message["content"] for message in history)]
             if instruction and not any(instruction in text or _ASKS_FORMAT.search(text) for text in texts):
                 question += "\n\n" + instruction
-            found[key], lines[key] = Problem(question, answer, row, history, f"{label}:{line}"), line
-        elif answer.lstrip("0") != found[key].answer.lstrip("0"):  # AIME's 025 is 25
-            conflicts.setdefault(key, [lines[key]]).append(line)
+            found[key] = line, Problem(question, answer, row, history, f"{label}:{line}")
+        elif answer.lstrip("0") != first[1].answer.lstrip("0"):  # AIME's 025 is 25
+            conflicts.setdefault(key, [first[0]]).append(line)
         else:
             repeats.append(line)
 
-    for count, what, where in (
-        (len(repeats), "duplicate row(s) merged", repeats),
-        (len(conflicts), "question(s) with conflicting answers left out", [n for c in conflicts.values() for n in c]),
-        (len(blanks), "row(s) with no question or no final answer left out", blanks),
-    ):
-        if count:
-            report(f"{spec}: {count:,} {what} (line {', '.join(map(str, where[:6]))}{', ...' * (len(where) > 6)})")
+    notes = [
+        f"{count:,} {what} (line {', '.join(map(str, where[:6]))}{', ...' * (len(where) > 6)})"
+        for count, what, where in (
+            (len(repeats), "duplicate row(s) merged", repeats),
+            (len(conflicts), "question(s) with conflicting answers left out", [*chain(*conflicts.values())]),
+            (len(blanks), "row(s) with no question or no final answer left out", blanks),
+        )
+        if count
+    ]
     if len(found) == len(conflicts):
-        raise ValueError(f"{spec}: no usable problems" if found or blanks else f"{spec}: the file has no rows")
-    return [problem for key, problem in found.items() if key not in conflicts]
+        raise ValueError(f"{spec}: no problems: {'; '.join(notes) or 'the file has no rows'}")
+    for note in notes:
+        report(f"{spec}: {note}")
+    return [problem for key, (_, problem) in found.items() if key not in conflicts]
 
 
 def _wanted(flag: str, usual: tuple[str, ...], split: str) -> tuple[str, ...]:
@@ -155,11 +155,15 @@ def _cell(row: dict[str, Any], names: tuple[str, ...], what: str, required: bool
 
 def _prompt(value: Any) -> tuple[str, tuple[dict[str, str], ...]]:
     """Split plain text or a list of chat messages into the question and the messages before it."""
-    if value is None or value == []:
+    if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']""", value):  # messages in a CSV cell
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError("the chat messages in this cell are not valid JSON") from None
+    if value is None or value == [] or value != value:  # pandas writes a missing value as NaN
         return "", ()
-    messages = value if isinstance(value, list) else [{"role": "user", "content": value}]
     turns, size = [], 0
-    for message in messages:
+    for message in value if isinstance(value, list) else [{"role": "user", "content": value}]:
         if not isinstance(message, dict) or "role" not in message or not isinstance(message.get("content"), str):
             raise ValueError(f"the question must be text, or messages with a role and text content: {str(value)[:60]}")
         turns.append({"role": message["role"], "content": message["content"]})
@@ -169,21 +173,24 @@ def _prompt(value: Any) -> tuple[str, tuple[dict[str, str], ...]]:
     last = turns.pop()
     if last["role"] != "user":
         raise ValueError(f"the last message must be the user's, but its role is {last['role']!r}")
+    last["content"].encode()  # half of a surrogate pair should fail here, with its line, and not in the tokenizer
     return last["content"].strip(), tuple(turns)
 
 
-def _gold(value: Any, column: str, need_answer: bool) -> str:
+def _gold(column: str, value: Any, need_answer: bool) -> str:
     """The final answer in a cell, as text; "" if it has none."""
-    if isinstance(value, list) and len(value) == 1 and need_answer:
-        value = value[0]
-    if isinstance(value, list | dict):
-        if need_answer and value:
+    if need_answer and type(value) is not str:
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if isinstance(value, DoubtfulCell):
+            raise ValueError(f"the answer {value!r} {value.why}")
+        if value and isinstance(value, list | dict | bytes):
             raise ValueError(f"the answer must be text or a number, not {str(value)[:60]}")
+    if isinstance(value, (list, dict)):
         return json.dumps(value, ensure_ascii=False, default=str) if value else ""
-    if isinstance(value, DoubtfulCell) and need_answer:
-        raise ValueError(f"the answer {value!r} {value.why}")
-    text = "" if value is None or value != value else str(value).strip()  # pandas writes a missing value as NaN
-    if text.isdigit() or (isinstance(value, str) and not need_answer and column == "solution"):
+    text = "" if value is None or value != value else str(value).strip()
+    if len(text) > _MAX_CHARS:
+        raise ValueError(f"an answer of {len(text):,} characters is over the limit of {_MAX_CHARS:,}")
+    if text.isdigit() or (column == "solution" and not need_answer):
         return text
     if marked := re.search(r"(?<!\S)####([^#\n]+)\Z", text):  # GSM8K
         text = marked[1].strip()
@@ -192,11 +199,12 @@ def _gold(value: Any, column: str, need_answer: bool) -> str:
         text = _last_box(text)
     elif column == "solution" and (len(text) > 200 or "\n" in text):
         return ""
-    # One spelling for 27.0 and 1E-07 from any format. Decimal is exact, and the short exponent bounds its length.
-    if re.fullmatch(r"-?\d+(\.0+|(\.\d+)?[eE][-+]\d{1,3})", text) or isinstance(value, float | Decimal):
-        if re.fullmatch(r"-?[\d.]+([eE][-+]?\d{1,3})?", text):
-            text = format(Decimal(text), "f")
-            text = text.rstrip("0").rstrip(".") if "." in text else text
+    # One spelling for a number from any format. Decimal is exact, and the short exponent bounds its length.
+    # Other text stays as written: a custom reward may care that 007 is not 7.
+    is_number = isinstance(value, float | Decimal) or re.fullmatch(r"-?\d+(\.0+|(\.\d+)?[eE][-+]\d+)", text)
+    if is_number and re.fullmatch(r"-?[\d.]+([eE][-+]?\d{1,3})?", text):
+        text = format(Decimal(text), "f")
+        text = text.rstrip("0").rstrip(".") if "." in text else text
     return text
 
 
@@ -209,11 +217,10 @@ def _last_box(text: str) -> str:
     return ""
 
 
-def _content(row: dict[str, Any]) -> str:
+def _content(row: dict[str, Any]) -> dict[str, Any]:
     """All that a custom reward could tell two rows apart by, except verl's serial number."""
-    if isinstance(row.get("extra_info"), dict):
-        row = row | {"extra_info": row["extra_info"] | {"index": None}}
-    return repr(sorted(row.items()))
+    extra = row.get("extra_info")
+    return row | {"extra_info": extra | {"index": None}} if isinstance(extra, dict) else row
 
 
 def overlap(train: list[Problem], test: list[Problem]) -> list[Problem]:
@@ -229,12 +236,11 @@ def _fingerprint(question: str, endings: Iterable[str]) -> str:
     for ending in endings:
         question = question.removesuffix(ending)
     text = question.replace(INSTRUCTION, "").lower()
-    text = re.sub(r"solve the following math problem step by step\.|(let's think|please reason) step by step", "", text)
+    text = re.sub(r"(solve the following math problem|let's think|please reason) step by step", "\n", text)
     if _ASKS_FORMAT.search(text):
-        text = " ".join(part for part in re.split(r"(?<=[.?\n])\s", text) if not _ASKS_FORMAT.search(part)) or text
-    text = re.sub(
-        r"\\[()]|(?<=[a-z]{2})-(?=[a-z]{2})|(?<![\d)])!|!\s*\Z", "", text
-    )  # prose, though it looks like maths
+        sentences = re.split(r"\n|[.?]\$?\s", text)
+        text = " ".join(sentence for sentence in sentences if not _ASKS_FORMAT.search(sentence)).strip() or text
+    text = re.sub(r"\\[()]|(?<=[a-z]{2})-(?=[a-z]{2})|(?<![\d)])!|!\s*\Z", "", text)  # prose that looks like maths
     # Numbers stay apart, so that \frac{1}{23} is not \frac{12}{3}.
     parts = re.findall(r"\d+(?:\.\d+)?|[^\W\d_]+|[-+*/^=<>()|!%×÷\u2200-\u22ff]", text)
     return "".join(part + " " if part[0].isdigit() else part for part in parts)

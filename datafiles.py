@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import json
+import operator
 import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -151,7 +152,9 @@ def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[
     start, delimiter = _find_header(spec, head, names)
     if any(re.search(r"\w", above) for above in head[:start]):
         report(f"{spec}: the header is on line {start + 1}; skipped the text above it")
-    damage = _DAMAGE | (_DECIMAL_COMMA if delimiter != "," else {})
+    # Semicolons come from locales with a decimal comma. Tabs may too, unless some cell has a decimal point.
+    local = delimiter == ";" or (delimiter == "\t" and not re.search(r"(?m)(^|\t)-?\d+\.\d+($|\t)", text))
+    damage = _DAMAGE | (_DECIMAL_COMMA if local else {})
     doubts = {re.compile(pattern): why for pattern, why in damage.items()}
     # Without `strict`, a stray quote would swallow the rows after it.
     reader = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
@@ -196,7 +199,11 @@ def _parquet_rows(spec: str, path: Path) -> _Rows:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             if (count := file.metadata.num_rows) > _MAX_PARQUET_ROWS:
                 raise ValueError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
-            batches = file.iter_batches(batch_size=1024, use_threads=False)
+            batches = file.iter_batches(batch_size=256, use_threads=False)
+            if pa.float32() in file.schema_arrow.types:  # widen by way of text, or 0.1 becomes 0.10000000149
+                for kind in (pa.string(), pa.float64()):
+                    wider = pa.schema(f.with_type(kind) if f.type == pa.float32() else f for f in file.schema_arrow)
+                    batches = map(operator.methodcaller("cast", wider), batches)
             yield from enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1)
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise ValueError(f"{spec}: not a readable parquet file: {_first_line(error)}") from None
