@@ -1,6 +1,5 @@
 """Rows and their line numbers from a JSONL, JSON, CSV, TSV or parquet file, on disk or on the Hugging Face hub."""
 
-import contextlib
 import csv
 import io
 import itertools
@@ -53,7 +52,7 @@ def read_rows(spec: str, header_names: Collection[str], report: Callable[[str], 
     """
     suffix = Path(spec).suffix.lower()
     if suffix not in _MAX_MB:
-        raise ValueError(f"{spec}: expected a file that ends in one of {', '.join(_MAX_MB)}")
+        raise ValueError(f"{spec}: expected a path or hf://owner/repo/file that ends in one of {', '.join(_MAX_MB)}")
     path = _download(spec) if spec.startswith("hf://") else Path(spec).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{spec}: no such file")
@@ -80,12 +79,15 @@ def _download(spec: str) -> Path:
     if len(parts) < 3 or not all(parts):
         raise ValueError(f"{spec}: write a hub file as hf://owner/repo/path/in/repo.ext")
     repo, filename = "/".join(parts[:2]), parts[2]
-    size = 0
-    with contextlib.suppress(Exception):  # the download below falls back to the cache, or names the fault
-        size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, filename, repo_type="dataset")).size or 0
+    size, offline = 0, False
+    try:
+        size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, filename, repo_type="dataset"), timeout=30).size or 0
+    except Exception as error:
+        # If the hub answered, the download below names the fault. If not, try the cache without a wait for retries.
+        offline = not isinstance(error, errors.HfHubHTTPError | ValueError)
     _check_size(spec, size)
     try:
-        return Path(hub.hf_hub_download(repo, filename, repo_type="dataset"))
+        return Path(hub.hf_hub_download(repo, filename, repo_type="dataset", local_files_only=offline))
     except errors.LocalEntryNotFoundError as error:
         raise OSError(f"{spec}: cannot reach the hub, and the file is not cached; pass a local copy's path") from error
     except errors.EntryNotFoundError as error:

@@ -1,0 +1,361 @@
+"""Rows become the right problems, nothing is dropped unreported, and the order is a pure function."""
+
+import hashlib
+import http.server
+import io
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import threading
+from fractions import Fraction
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from data import INSTRUCTION, Problem, dataset_name, load_problems, overlap, pick
+
+DAPO = (
+    "Solve the following math problem step by step. The last line of your response should be of the form Answer: "
+    "$Answer (without quotes) where $Answer is the answer to the problem.\n\n{}\n\n"
+    'Remember to put your answer on its own line after "Answer:".'
+)
+
+
+def verl_row(question, answer, index="0"):
+    return {
+        "prompt": [{"content": DAPO.format(question), "role": "user"}],
+        "reward_model": {"ground_truth": answer, "style": "rule"},
+        "extra_info": {"index": index},
+    }
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def parquet(rows):
+    out = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), out)
+    return out.getvalue()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *args, name="a.jsonl", **options):
+        (tmp_path / name).write_bytes(jsonl(content) if isinstance(content, list) else content)
+        load.notes = []
+        return load_problems(str(tmp_path / name), *args, report=load.notes.append, **options)
+
+    return load
+
+
+def test_a_row_becomes_a_problem(load):
+    row = {"Problem": " Why? ", "Final Answer": 2, "level": 3}
+    assert load([row]) == [Problem(f"Why?\n\n{INSTRUCTION}", "2", row, (), "a.jsonl:1")]
+    assert load.notes == []
+
+
+def test_chat_messages(load):
+    system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}
+    [problem] = load([{"messages": [system, user], "answer": "1"}], instruction="Box it.")
+    assert (problem.question, problem.history) == ("Why?\n\nBox it.", (system,))
+    cell = json.dumps([system, user]).replace('"', '""')
+    assert load(f'prompt,answer\n"{cell}",1'.encode(), name="a.csv")[0].history == (system,)
+
+
+@pytest.mark.parametrize(
+    "text, has_one",
+    [
+        (DAPO.format("Why?"), True),
+        (r"Why? Put the result in \boxed{}.", True),
+        (r"Why? End with \boxed{your answer}.", True),
+        ('Why? Give the result after "####".', True),
+        ("Why? Use <answer> tags.", True),
+        ("Why?\n\n" + INSTRUCTION, True),
+        (r"Fill in 3 + \boxed{\phantom{0}} = 5.", False),
+        ("A boxed set has 5 pieces. The final answer can be written in the form m/n.", False),
+    ],
+)
+def test_the_instruction_is_added_only_where_there_is_none(load, text, has_one):
+    assert load([{"prompt": text, "answer": 1}])[0].question == (text if has_one else f"{text}\n\n{INSTRUCTION}")
+    chat = [{"role": "system", "content": text}, {"role": "user", "content": "How?"}]
+    assert (load([{"prompt": chat, "answer": 1}])[0].question == "How?") == has_one
+    assert load([{"prompt": text, "answer": 1}], instruction="")[0].question == text
+
+
+@pytest.mark.parametrize(
+    "cell, gold",
+    [
+        ('"answer": 27.0', "27"),
+        ('"answer": "27.0"', "27"),
+        ('"answer": "025"', "025"),
+        ('"answer": 0', "0"),
+        ('"answer": 100', "100"),
+        ('"answer": 1e-7', "0.0000001"),
+        ('"answer": "1.5E+03"', "1500"),
+        ('"answer": 1e999999999', "1e999999999"),
+        ('"answer": 123456789012345678901234567891', "123456789012345678901234567891"),
+        ('"answer": 9007199254740993.0', "9007199254740993"),
+        ('"answer": ["x+1"]', "x+1"),
+        ('"answer": "1,234"', "1,234"),
+        (r'"answer": "So 2 * 617.\n#### 1,234"', "1234"),
+        (r'"answer": "\\boxed{7}", "solution": "\\boxed{8}"', "7"),
+        (r'"solution": "Not \\boxed{1} but $\\boxed{\\{\\frac{1}{2}}$."', r"\{\frac{1}{2}"),
+        ('"solution": "12"', "12"),
+    ],
+)
+def test_gold_answers(load, cell, gold):
+    assert load(('{"question": "q", ' + cell + "}").encode())[0].answer == gold
+
+
+def test_random_numbers_keep_their_value(load):
+    rng = random.Random(0)
+    numbers = [
+        rng.choice(["", "-"])
+        + str(rng.randrange(10 ** rng.randint(1, 40)))
+        + rng.choice(["", ".0", ".500", f".{rng.randrange(10**30)}"])
+        + rng.choice(["", "", f"e{rng.randint(-40, 40):+}"])
+        for _ in range(500)
+    ]
+    from_json = load("".join(f'{{"question": "q{i}", "answer": {n}}}\n' for i, n in enumerate(numbers)).encode())
+    table = "question,answer\n" + "".join(f"q{i},{n}\n" for i, n in enumerate(numbers))
+    for problems in (from_json, load(table.encode(), name="a.csv")):
+        assert [Fraction(p.answer) for p in problems] == [Fraction(n) for n in numbers]
+        assert not any("e" in p.answer for p in problems)
+
+
+def test_column_flags(load):
+    row = {"Task": "a", "meta": {"gold": 1}, "question": "b", "answer": 2}
+    flags = {"question_column": "task", "answer_column": "meta.gold", "instruction": ""}
+    usual = [{"question": "b", "answer": 2}]
+    assert [(p.question, p.answer) for p in load([row], **flags) + load([row], "test", **flags)] == [("a", "1")] * 2
+    assert [(p.question, p.answer) for p in load(usual, "test", **flags)] == [("b", "2")]
+    with pytest.raises(ValueError, match="a.jsonl:1: no column 'task' among .*--question_column"):
+        load(usual, **flags)
+    with pytest.raises(ValueError, match="no column 'gold'"):
+        load(usual, answer_column="gold", need_answer=False)
+
+
+def test_duplicates_conflicts_and_blanks_are_reported(load):
+    pairs = [("a", "025"), ("b", 1), ("a", 25.0), ("b", 2), ("c", None), ("", 4), ("d", float("nan")), ("b", 1)]
+    assert [p.source for p in load([{"question": q, "answer": a} for q, a in pairs])] == ["a.jsonl:1"]
+    assert [note.split("a.jsonl: ")[1] for note in load.notes] == [
+        "2 duplicate row(s) merged (line 3, 8)",
+        "1 question(s) with conflicting answers left out (line 2, 4)",
+        "3 row(s) with no question or no final answer left out (line 5, 6, 7)",
+    ]
+
+
+def test_random_files_keep_each_undisputed_question_once(load):
+    rng = random.Random(0)
+    for _ in range(50):
+        pairs = [("safe", "1")] + [(f"q{rng.randrange(12)}", rng.choice("1112")) for _ in range(20)]
+        expected = [(q, a) for q, a in dict(pairs).items() if all(a == b for other, b in pairs if other == q)]
+        problems = load([{"question": q, "answer": a} for q, a in pairs], instruction="")
+        assert [(p.question, p.answer) for p in problems] == expected
+
+
+def test_custom_rewards_need_no_answer_and_tell_rows_apart(load):
+    rows = [{"prompt": "Rhyme.", "word": word} for word in ("cat", "dog", "cat", "dog")]
+    assert [(p.answer, p.row["word"]) for p in load(rows, need_answer=False)] == [("", "cat"), ("", "dog")]
+    assert "2 duplicate" in load.notes[0]
+    assert len(load([verl_row("a", "1", index) for index in "xyz"], need_answer=False)) == 1
+    assert load([{"prompt": "Sort.", "answer": [1, 2]}], need_answer=False)[0].answer == "[1, 2]"
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ({"text": "a", "answer": 1}, r":1: no question column among \['text', 'answer'\]"),
+        ({"question": "a"}, ":1: no answer column .*--answer_column"),
+        ({"question": {"text": "a"}, "answer": 1}, ":1: the question must be text"),
+        ({"question": "[{'role': 'user'}]", "answer": 1}, ":1: the chat messages .* not valid JSON"),
+        ({"messages": [{"role": "assistant", "content": "a"}], "answer": 1}, ":1: the last message must be the user's"),
+        ({"question": "a", "answer": [1, 2]}, ":1: the answer must be text or a number"),
+        ({"question": "a\ud83d", "answer": 1}, ":1: .*surrogates"),
+        ({"question": "a" * 100_001, "answer": 1}, ":1: a prompt of 100,001 characters is over the limit"),
+        ({"question": "a", "answer": "1" * 100_001}, ":1: an answer of 100,001 characters is over the limit"),
+        ({"question": "a", "solution": "No\nbox"}, r": no problems: 1 row\(s\) with no question or no final answer"),
+    ],
+)
+def test_bad_rows_name_the_cause(load, row, message):
+    with pytest.raises(ValueError, match="a.jsonl" + message):
+        load([row])
+
+
+def test_a_doubtful_cell_matters_only_as_the_answer(load):
+    assert load(b"question;answer;weight\na;1;0,5", name="a.csv")[0].answer == "1"
+    with pytest.raises(ValueError, match="a.csv:2: the answer '0,5' may have a decimal comma"):
+        load(b"question;answer\na;0,5", name="a.csv")
+
+
+def test_names():
+    assert [dataset_name(spec) for spec in ("gsm8k", "x/dev.v2.csv", "hf://a/b/c/d.json")] == ["gsm8k", "dev.v2", "d"]
+    with pytest.raises(ValueError, match="Did you mean math500"):
+        load_problems("MATH-500")
+    with pytest.raises(ValueError, match="hf://owner/repo/"):
+        load_problems("openai/gsm8k")
+
+
+@pytest.mark.parametrize(
+    "first, second, same",
+    [
+        (DAPO.format("What is $3 + 4$?"), f"what is 3+4\n\n{INSTRUCTION}", True),
+        (r"Find \(x\), a two-digit number!", r"Find $x$ a two digit number. Put it in \boxed{}.", True),
+        ("Find $x.$ Please reason step by step, and put your final answer within \\boxed{}.", "Find x", True),
+        ("What is 3 + 4?", "What is 3 * 4?", False),
+        ("What is (3 + 4) * 5?", "What is 3 + 4 * 5?", False),
+        ("What is 1.5 + 2?", "What is 15 + 2?", False),
+        ("What is 5!?", "What is 5?", False),
+        (r"Find \frac{1}{23}.", r"Find \frac{12}{3}.", False),
+        (DAPO.format("求三角形的面积"), DAPO.format("求正方形的面积"), False),
+        ("Let x = 2.\n\nFind x + 1.", "Let x = 2.\n\nFind x + 2.", False),
+    ],
+)
+def test_overlap(first, second, same):
+    assert overlap([Problem(first, "1")], [Problem(second, "1")]) == [Problem(second, "1")] * same
+
+
+def test_overlap_ignores_any_added_instruction(load):
+    test = load([{"question": q, "answer": 1} for q in ("Why?", "How?")], instruction="Be brief.")
+    assert overlap(load([verl_row("How?", "1")]), test) == test[1:]
+
+
+def test_pick_deals_fresh_permutations_in_any_order_of_calls():
+    rng = random.Random(0)
+    for count in (1, 2, 20, 57):
+        stream = [pick(count, (count, 1), position) for position in range(12 * count)]
+        epochs = [stream[start : start + count] for start in range(0, len(stream), count)]
+        assert all(sorted(epoch) == list(range(count)) for epoch in epochs)
+        assert all(pick(count, (count, 1), at) == stream[at] for at in rng.choices(range(len(stream)), k=50))
+    assert len(set(map(tuple, epochs))) == 12
+    assert epochs[0] != [pick(57, (57, 2), position) for position in range(57)]
+
+
+def test_the_order_never_changes():
+    """A run resumed under another version must see the same stream."""
+    assert [pick(10, (0,), position) for position in range(5)] == [6, 8, 3, 7, 0]
+
+
+def test_arithmetic():
+    sides = [load_problems("arithmetic"), load_problems("arithmetic", "test"), load_problems("arithmetic-validation")]
+    assert sides[2] == load_problems("arithmetic-validation", "test")
+    assert [len(side) for side in sides] == [584, 200, 200]
+    assert len({p.question for side in sides for p in side}) == 984
+    for side in sides:
+        questions = {p.question for p in side}
+        assert 0.38 < sum("*" in p.question for p in side) / len(side) < 0.42
+        assert 10 <= sum("*" in p.question for p in side[:50]) <= 30
+        for problem in side:
+            a, sign, b = problem.question.removeprefix("What is ").removesuffix("?").split()
+            low, high = sorted([int(a), int(b)])
+            assert (2 <= low <= 9 and high <= 29) if sign == "*" else (low >= 10 and high <= 59)
+            assert problem.answer == str(low * high if sign == "*" else low + high)
+            assert f"What is {b} {sign} {a}?" in questions
+    assert overlap(sides[0], sides[1] + sides[2]) == []
+
+
+HUB = {
+    "BytedTsinghua-SIA/DAPO-Math-17k/data/dapo-math-17k.parquet": parquet([verl_row("a", "1", i) for i in "xy"]),
+    "HuggingFaceH4/MATH-500/test.jsonl": jsonl([{"problem": "a", "solution": r"\boxed{0}", "answer": "2"}]),
+    "math-ai/amc23/test-00000-of-00001.parquet": parquet([{"question": "a", "answer": 3.0}]),
+    "Maxwell-Jia/AIME_2024/aime_2024_problems.parquet": parquet([{"Problem": "a", "Solution": "s", "Answer": 4}]),
+    "math-ai/aime25/test.jsonl": jsonl([{"problem": "a", "answer": 5}]),
+    "openai/gsm8k/main/train-00000-of-00001.parquet": parquet([{"question": "a", "answer": "So.\n#### 6"}]),
+    "openai/gsm8k/main/test-00000-of-00001.parquet": parquet([{"question": "a", "answer": "So.\n#### 7"}]),
+    "me/mine/in/a.csv": b"task,gold\na,8\n",
+    "me/mine/huge.csv": b"",
+}
+
+# huggingface_hub reads its address at import, so only a fresh process is sure to stay off the real hub.
+CLIENT = """
+import json, sys
+from data import load_problems
+for spec, split in json.loads(sys.argv[1]):
+    try:
+        problems = load_problems(spec, split, question_column="task", answer_column="gold", report=len)
+        print(*(problem.answer for problem in problems))
+    except (ValueError, OSError) as error:
+        print(error)
+assert "torch" not in sys.modules
+"""
+
+
+class StandInHub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        name = self.path.removeprefix("/datasets/").replace("/resolve/main/", "/", 1)
+        body = HUB.get(name, b"")
+        self.send_response(200 if name in HUB else 404)
+        if name not in HUB:
+            self.send_header("X-Error-Code", "EntryNotFound" if name.startswith("me/mine/") else "RepoNotFound")
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(10**9 if "huge" in name else len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *args):
+        pass
+
+
+def ask_hub(port, cache, requests):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(cache), "no_proxy": "127.0.0.1"}
+    env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-c", CLIENT, json.dumps(requests)]
+    done = subprocess.run(command, env=env, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_named_sets_and_hub_files(tmp_path):
+    good = [(name, "train") for name in ("dapo", "math500", "amc23", "aime24", "aime25", "gsm8k")]
+    good += [("gsm8k", "test"), ("hf://me/mine/in/a.csv", "train"), ("hf://datasets/me/mine/in/a.csv", "train")]
+    bad = {
+        "hf://me/mine/b.csv": "the data set me/mine has no file b.csv",
+        "hf://me/other/a.csv": "no data set me/other on the hub",
+        "hf://me/mine/huge.csv": "1,000 MB is over the limit of 500 MB",
+        "hf://me/a.csv": "write a hub file as hf://owner/repo/",
+    }
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), StandInHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            lines = ask_hub(server.server_port, tmp_path, good + [(spec, "train") for spec in bad])
+        finally:
+            server.shutdown()
+    assert lines[: len(good)] == list("123456788")
+    for line, (spec, message) in zip(lines[len(good) :], bad.items(), strict=True):
+        assert line.startswith(f"{spec}: {message}")
+
+    with socket.socket() as closed:  # bound but not listening, so connections are refused
+        closed.bind(("127.0.0.1", 0))
+        lines = ask_hub(closed.getsockname()[1], tmp_path, [("math500", "test"), ("hf://me/mine/c.csv", "test")])
+    assert lines[0] == "2" and "cannot reach the hub" in lines[1]
+
+
+@pytest.mark.skipif("BICC_RCC_DATA" not in os.environ, reason="BICC_RCC_DATA names no folder of benchmark files")
+@pytest.mark.parametrize(
+    "name, count, gold",
+    [
+        ("math500.jsonl", 500, lambda row: row["answer"]),
+        ("amc23.jsonl", 40, lambda row: str(int(row["answer"]))),
+        ("aime24.jsonl", 30, lambda row: row["answer"]),
+        ("aime25.jsonl", 30, lambda row: row["answer"]),
+        ("gsm8k_test.jsonl", 1319, lambda row: row["answer"].split("#### ")[1].replace(",", "")),
+        ("gsm8k_train_first2000.jsonl", 2000, lambda row: row["answer"].split("#### ")[1].replace(",", "")),
+        ("dapo_math_17k_sample.parquet", 293, lambda row: row["reward_model"]["ground_truth"]),
+    ],
+)
+def test_published_benchmarks(name, count, gold):
+    problems = load_problems(str(Path(os.environ["BICC_RCC_DATA"]) / "benchmarks" / name))
+    assert len(problems) == count
+    assert [p.answer for p in problems] == [gold(p.row) for p in problems]
+    assert all(p.question.endswith(INSTRUCTION) != name.startswith("dapo") for p in problems)
