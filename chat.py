@@ -1,0 +1,81 @@
+"""Text to token ids and back: the chat template, where the question starts, and which tokens end an answer."""
+
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from data import Problem
+from pretrained import read_json
+
+_PLAIN_TEMPLATE = "Problem: {}\n\nSolution:"  # for a model that has no chat template
+_MARK = "\ue000"  # a private-use character, to find the question in the rendered prompt
+_DAY = date(2024, 7, 26)  # Llama's template asks for the date, and a prompt must not depend on the clock
+
+
+@dataclass(frozen=True)
+class Prompt:
+    problem: Problem
+    ids: list[int]
+    question_start: int  # index in ids
+    opens_thinking: bool  # the template has already written <think>
+
+
+class Chat:
+    def __init__(self, folder: Path, thinking: bool | None = None) -> None:
+        """`thinking` is the template's enable_thinking; None leaves it to the template."""
+        from transformers import AutoTokenizer  # takes seconds, which --help and a mistyped flag should not wait for
+
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise ValueError(f"{folder} has no tokenizer.json")
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises the bare class
+            raise ValueError(f"the tokenizer in {folder} cannot be read: {error}") from error
+        if thinking is not None and "enable_thinking" not in str(self.tokenizer.chat_template):
+            raise ValueError("--thinking is set, but this model's chat template has no such switch")
+        self._options = {} if thinking is None else {"enable_thinking": thinking}
+        self._size = len(self.tokenizer)
+        bos = self.tokenizer.bos_token_id
+        self._bos = [bos] if self.tokenizer.encode("a")[0] == bos else []
+
+        stops = [self.tokenizer.eos_token_id]
+        for path in (folder / "config.json", folder / "generation_config.json"):
+            ids = read_json(path).get("eos_token_id") if path.is_file() else None
+            stops += ids if isinstance(ids, list) else [ids]
+        self.stop_ids = frozenset(stops) - {None}
+        self._structure = self.stop_ids | set(self.tokenizer.added_tokens_decoder)
+
+    def prompt(self, problem: Problem) -> Prompt:
+        text = self._render(problem, problem.question)
+        start = self._render(problem, _MARK + problem.question.replace(_MARK, "")).rindex(_MARK)
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids = encoded["input_ids"]
+        bos = [] if ids[:1] == self._bos else self._bos
+        before = sum(end <= start for _, end in encoded["offset_mapping"])
+        return Prompt(problem, bos + ids, len(bos) + before, text.rstrip().endswith("<think>"))
+
+    def _render(self, problem: Problem, question: str) -> str:
+        if not self.tokenizer.chat_template:
+            return "".join(turn["content"] + "\n\n" for turn in problem.history) + _PLAIN_TEMPLATE.format(question)
+        turns = [*problem.history, {"role": "user", "content": question}]
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, strftime_now=_DAY.strftime, **self._options
+            )
+        except Exception as error:  # a template can raise anything
+            raise ValueError(f"{problem.source}: the model's chat template refuses this prompt: {error}") from error
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, ids: list[int]) -> str:
+        """The head can have more rows than the tokenizer has ids. Those ids decode to nothing."""
+        return self.tokenizer.decode([i for i in ids if i < self._size], clean_up_tokenization_spaces=False)
+
+    def response(self, prompt: Prompt, answer: list[int]) -> str:
+        """What the verifier reads: no stop token, and an open <think> if the prompt ended with one."""
+        return "<think>" * prompt.opens_thinking + self.decode([i for i in answer if i not in self.stop_ids])
+
+    def words_only(self, answer: list[int]) -> list[int]:
+        """The answer without the tokens that would act as structure inside a context."""
+        return [i for i in answer if i < self._size and i not in self._structure]

@@ -1,0 +1,157 @@
+"""Checkpoints: written whole or not at all, verified before they are read, and readable on any number of ranks.
+
+checkpoints/step-000020/ holds a safetensors file from each rank, and manifest.json with the format and each file's
+checksum. A rank stores the parameters whose Adam state it holds, as "<parameter>/weight", "/exp_avg" and so on.
+No random state or data cursor is stored, because both are functions of the seed and the step.
+"""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ranks import Ranks
+
+FORMAT = 1
+
+
+def checksum(paths: Iterable[Path]) -> int:
+    crc = 0
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or a folder. It takes the name `path` only once it is whole and on disk."""
+    partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
+    _remove(partial)
+    try:
+        yield partial
+        for written in (*partial.glob("*"), partial):
+            _sync(written)
+        _remove(old)
+        if path.is_dir():  # a rename replaces a file, but not a folder
+            path.rename(old)
+        partial.replace(path)
+        _sync(path.parent)
+        _remove(old)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"could not write {path}: {error}") from error
+    finally:
+        _remove(partial)
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _folders(root: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    return dict(sorted((int(p.name[5:]), p) for p in root.glob("step-*") if p.name[5:].isdecimal()))
+
+
+def _own_parameters(model: nn.Module, optimizer: Optimizer) -> tuple[Optimizer, dict[str, Tensor]]:
+    """The optimizer that holds this rank's state, and its parameters.
+
+    ZeroRedundancyOptimizer's own state_dict is not used: it gathers through GPU memory, can mix steps, and on
+    loading overwrites the learning rate.
+    """
+    local = getattr(optimizer, "optim", optimizer)
+    own = {p for group in local.param_groups for p in group["params"]}
+    return local, {name: p for name, p in model.named_parameters() if p in own}
+
+
+def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: Ranks, keep: int) -> None:
+    """All ranks call this. Older checkpoints go only after the new one is whole."""
+    folder, shards = root / f"step-{step:06d}", root / ".shards"
+    local, parameters = _own_parameters(model, optimizer)
+    tensors = {
+        f"{name}/{kind}": tensor.detach()
+        for name, p in parameters.items()
+        for kind, tensor in {"weight": p, **local.state.get(p, {})}.items()
+    }
+
+    def write_shard() -> tuple[str, int]:
+        shards.mkdir(parents=True, exist_ok=True)
+        path = shards / f"rank-{ranks.rank}.safetensors"
+        with atomic(path) as partial:
+            save_file(tensors, partial)
+        return path.name, checksum([path])
+
+    def publish() -> None:
+        with atomic(folder) as partial:
+            shards.rename(partial)
+            (partial / "manifest.json").write_text(json.dumps({"format": FORMAT, "step": step, "crc32": checksums}))
+        for old in [path for saved, path in _folders(root).items() if saved <= step][:-keep]:
+            shutil.rmtree(old.rename(shards))  # renamed first, so that a kill leaves no half of one
+
+    ranks.first(lambda: [_remove(leftover) for leftover in root.glob(".s*")])
+    try:
+        checksums = dict(ranks.each(write_shard))
+    except OSError:
+        ranks.first(lambda: _remove(shards))  # on a full disk, give the space back
+        raise
+    ranks.first(publish)
+
+
+def find_newest(root: Path, warn: Callable[[str], None]) -> tuple[int, Path | None]:
+    """The step and folder of the newest checkpoint that is whole, or (0, None) if there are none at all."""
+    folders = _folders(root)
+    for step, folder in reversed(folders.items()):
+        try:
+            manifest = json.loads((folder / "manifest.json").read_bytes())
+            if manifest["format"] > FORMAT:
+                break
+            for name, crc in manifest["crc32"].items():
+                if checksum([folder / name]) != crc:
+                    raise ValueError(f"{name} fails its checksum")
+            return step, folder
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            warn(f"warning: checkpoint {folder} is damaged ({error}), so the one before it is tried")
+    else:
+        if folders:
+            raise ValueError(f"no checkpoint in {root} is whole; move that folder away to start again from step 0")
+        return 0, None
+    raise ValueError(f"{folder} has format {manifest['format']} and this version reads {FORMAT}: upgrade bicc-rcc")
+
+
+@torch.no_grad()
+def load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
+    local, own = _own_parameters(model, optimizer)
+    parameters = dict(model.named_parameters())
+    for shard in json.loads((folder / "manifest.json").read_bytes())["crc32"]:
+        with safe_open(folder / shard, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                name, kind = key.split("/")
+                if kind == "weight":
+                    parameters[name].copy_(file.get_tensor(key))
+                elif name in own:  # fused AdamW wants even its step count on the parameter's device
+                    local.state[own[name]][kind] = file.get_tensor(key).to(own[name].device, copy=True)

@@ -1,0 +1,12 @@
+"""The built-in task, sized for a few minutes on a CPU. train.py applies this whenever --data is arithmetic."""
+
+eval_data = "arithmetic"
+strict = False
+max_new_tokens = 24
+prompts_per_step = 4
+max_steps = 30
+lr = 2e-5
+warmup_steps = 2
+eval_every = 15
+eval_samples = 2
+save_every = 15

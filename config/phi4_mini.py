@@ -1,0 +1,19 @@
+"""The paper's settings for Phi-4-mini-instruct, meant for 4 GPUs of 80 GB. The number of steps is ours."""
+
+model = "microsoft/Phi-4-mini-instruct"
+data = "dapo"
+eval_data = "math500,amc23,aime24,aime25"
+out_dir = "out/phi4_mini"
+group_size = 8
+prompts_per_step = 32
+max_prompt_tokens = 1024  # not the authors' 2048: prompt + answer must stay within the short rope table's 4096
+max_new_tokens = 3072
+lr = 1e-6
+max_steps = 500
+eval_every = 100
+eval_samples = 32
+eval_temperature = 0.6
+eval_top_p = 0.95
+save_every = 20
+micro_batch_tokens = 16384
+activation_checkpointing = True

@@ -1,0 +1,114 @@
+"""What a step reports: its numbers, a few whole groups, and advice when it cannot be learning."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import bicc
+import rcc
+from chat import Chat
+from grading import Graded
+from ranks import Ranks
+from update import Batch, Passes
+
+
+class Means:
+    """Means over all ranks, each value weighted alike wherever it was seen."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
+
+    def add(self, name: str, values: Tensor | Sequence[float] | float) -> None:
+        values = torch.as_tensor(values, dtype=torch.float64)
+        total, count = self._totals[name]
+        self._totals[name] = total + values.sum().item(), count + values.numel()
+
+    def result(self, ranks: Ranks) -> dict[str, float]:
+        """A name that had no values on any rank is left out."""
+        parts = ranks.gather(dict(self._totals))
+        means = {}
+        for name in sorted({name for part in parts for name in part}):
+            totals, counts = zip(*(part[name] for part in parts if name in part), strict=True)
+            if sum(counts):
+                means[name] = sum(totals) / sum(counts)
+        return means
+
+    def add_rollout(self, groups: list[Graded]) -> None:
+        for g in groups:
+            self.add("reward", g.rewards)
+            self.add("right", g.right)
+            self.add("mixed", g.mixed)
+            self.add("length", [len(answer) for answer in g.group.answers])
+            self.add("cut", [not finished for finished in g.group.finished])
+            self.add("entropy", torch.cat(g.group.entropy))
+
+    def add_update(self, batch: Batch, seen: Passes, first: bool) -> None:
+        """`first` marks a rollout's first update, when the policy is still the one that sampled."""
+        m = batch.method
+        if m.kl_coef:
+            self.add("kl", seen.kl[batch.mask])
+        for b, g in enumerate(batch.groups):
+            rows = slice(b * batch.size, (b + 1) * batch.size)
+            if rows.start not in batch.rows:
+                continue
+            mask, right = batch.mask[rows], torch.tensor(g.right, device=batch.mask.device)
+            drift = seen.logp[rows] - batch.sampled[rows]  # at the first update: log w, or rounding without BiCC
+            for name, side in (("right", right), ("wrong", ~right)):
+                self.add(f"clip/{name}", seen.clipped[rows][side][mask[side]])
+                if first and m.bicc and g.mixed:
+                    self.add(f"log_w/{name}", drift[side][mask[side]])
+            if first and not m.bicc:
+                self.add("sampler_gap", drift[mask].abs())
+            if g.mixed:
+                self.add("margin", bicc.contrastive_margin(seen.logp[rows] - seen.old_logp[rows], right, mask, m.clip))
+            if first and g.mixed and m.bicc:
+                used = torch.tensor(batch.context_tokens[rows])
+                self.add("context/tokens", used)
+                self.add("context/share", used / (used + len(g.prompt.ids) + m.max_new_tokens))
+            if first and g.mixed and m.needs_reference:
+                rewards, delta = batch.rewards[b], batch.delta[b]
+                self.add("rcc/cov", rcc.covariance(rewards, delta))
+                self.add("rcc/gap", delta[right].mean() - delta[~right].mean())
+                self.add("rcc/flipped", batch.advantages[b] * rcc.centred_advantages(rewards) < 0)
+
+
+def sample_rows(step: int, batch: Batch, chat: Chat, count: int) -> Iterator[dict[str, Any]]:
+    """Whole groups, mixed ones first, with the exact text that each side was scored after."""
+    for b, g in sorted(enumerate(batch.groups), key=lambda item: not item[1].mixed)[:count]:
+        prefixes = batch.prefixes[b * batch.size : (b + 1) * batch.size]
+        answers = zip(g.responses, g.rewards, g.right, g.group.finished, batch.advantages[b].tolist(), strict=True)
+        yield {
+            "step": step,
+            "source": g.prompt.problem.source,
+            "gold": g.prompt.problem.answer,
+            "prompt": chat.decode(g.prompt.ids),
+            "scored_after": {
+                name: chat.decode(prefixes[g.right.index(side)])
+                for name, side in (("right", True), ("wrong", False))
+                if side in g.right
+            },
+            "answers": [
+                dict(zip(("text", "reward", "right", "finished", "advantage"), a, strict=True)) for a in answers
+            ],
+        }
+
+
+def advice(recent: Sequence[dict[str, float]]) -> list[str]:
+    """Warnings from the last few steps' metrics."""
+    right, mixed, cut = (fmean(row[name] for row in recent) for name in ("right", "mixed", "cut"))
+    warnings = []
+    if cut > 0.5:
+        warnings.append("most answers are cut at the token limit; if that lasts, raise --max_new_tokens")
+    if mixed == 0:
+        remedy = (
+            "the problems are too easy: use harder --data, or raise --temperature or --group_size"
+            if right > 0.5
+            else "raise --max_new_tokens or --group_size, use easier --data, or pass --strict=false if the answers "
+            "in samples.jsonl are right but unmarked"
+        )
+        warnings.append(f"no group is mixed (has both right and wrong answers), so there is no contrast; {remedy}")
+    return warnings

@@ -1,0 +1,238 @@
+"""Hugging Face folders in and out: their configs, their weights' names, and export."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from model import Config, Decoder
+
+_FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "phi3": "Phi3"}
+_ONLY_VALUE = {  # config fields of which the decoder implements one value
+    "hidden_act": "silu",
+    "attention_dropout": 0,
+    "resid_pdrop": 0,
+    "embd_pdrop": 0,
+    "use_sliding_window": False,
+    "rope_interleaved": False,
+    "lm_head_bias": False,
+    "quantization_config": None,
+}
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.*"),
+]
+_BLOCK_NAMES = {
+    "attn_norm": "input_layernorm",
+    "qkv": "self_attn.qkv_proj",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
+    "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "gate_up": "mlp.gate_up_proj",
+    "down": "mlp.down_proj",
+}
+
+
+def find_model(name: str) -> Path:
+    """The folder of a local or hub model. An unsupported one is refused before its weights are downloaded."""
+    if Path(name).is_dir():
+        read_config(Path(name))
+        return Path(name)
+    with _hub_errors(name):
+        config = hf_hub_download(name, "config.json")
+    read_config(Path(config).parent)
+    with _hub_errors(name):
+        return Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, "model*.safetensors", "model.*.index.json"]))
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except HFValidationError:
+        raise ValueError(f"model {name!r} is neither a folder nor a hub id (owner/name)") from None
+    except RepositoryNotFoundError as error:
+        raise ValueError(
+            f"model {name!r} is not a folder, and the hub does not have it or wants `hf auth login` for it"
+        ) from error
+    except Exception as error:  # the hub client's network errors have no common base
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise OSError(
+            f"model {name!r} is not a folder or cached, and could not be had from the hub: {cause}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_config(folder: Path, length: int = 0) -> Config:
+    """The config of a model that must handle `length` tokens, as transformers 4 or 5 spells it."""
+    path = folder / "config.json"
+    if not path.is_file():
+        raise ValueError(f"{folder} has no config.json, so it is not a Hugging Face model folder")
+    try:
+        return _parse_config(read_json(path), length)
+    except KeyError as error:
+        raise ValueError(f"{path} lacks the field {error}") from None
+
+
+def _parse_config(raw: dict[str, Any], length: int) -> Config:
+    family = raw["model_type"]
+    if family not in _FAMILIES:
+        raise ValueError(f"architecture {family!r} is not supported; model_type must be one of {', '.join(_FAMILIES)}")
+    for architecture in raw.get("architectures") or []:
+        if architecture != f"{_FAMILIES[family]}ForCausalLM":
+            raise ValueError(f"architecture {architecture!r} is not supported, only {_FAMILIES[family]}ForCausalLM")
+    for field, value in _ONLY_VALUE.items():
+        if raw.get(field, value) not in (value, None):
+            raise ValueError(f"the model's config has {field}={raw[field]!r}, which is not implemented")
+    if other := set(raw.get("layer_types") or []) - {"full_attention"}:
+        raise ValueError(f"the model's config has layer_types {sorted(other)}, which are not implemented")
+
+    # Within its first sliding window, Phi-3's attention is plain attention.
+    limits = {"max_position_embeddings": raw["max_position_embeddings"]}
+    if family == "phi3" and raw.get("sliding_window"):
+        limits["sliding_window"] = raw["sliding_window"]
+    for field, limit in limits.items():
+        if length > limit:
+            raise ValueError(
+                f"the longest prompt plus --max_new_tokens is {length} tokens, past the model's {field} of {limit}"
+            )
+
+    heads = raw["num_attention_heads"]
+    head_dim = raw.get("head_dim") or (128 if family == "qwen3" else raw["hidden_size"] // heads)
+    freqs, scale, rope_window = _rope(raw, head_dim, length)
+    attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
+    return Config(
+        vocab_size=raw["vocab_size"],
+        width=raw["hidden_size"],
+        mlp_width=raw["intermediate_size"],
+        layers=raw["num_hidden_layers"],
+        heads=heads,
+        kv_heads=raw.get("num_key_value_heads") or heads,
+        head_dim=head_dim,
+        norm_eps=raw["rms_norm_eps"],
+        window=min(rope_window, *limits.values()),
+        rope_freqs=tuple(freqs.tolist()),
+        rope_scale=scale,
+        tied=bool(raw.get("tie_word_embeddings")),
+        qk_norm=family == "qwen3",
+        qkv_bias=attention_bias or family == "qwen2",  # Qwen2 has them although no field says so
+        out_bias=attention_bias,
+        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
+    )
+
+
+def _rope(raw: dict[str, Any], head_dim: int, length: int) -> tuple[Tensor, float, int]:
+    """Rope's frequencies, the factor on cos and sin, and the longest sequence for which they hold."""
+    nested = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    rope = {key: value for part in (raw, nested) for key, value in part.items() if value is not None}
+    kind = nested.get("rope_type") or nested.get("type") or "default"
+    window = raw["max_position_embeddings"]
+    rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
+    if rotated != head_dim and raw["model_type"] != "phi3":
+        raise ValueError(f"partial_rotary_factor is not implemented for {raw['model_type']}")
+    wavelengths = rope.get("rope_theta", 10000.0) ** (torch.arange(0, rotated, 2) / rotated)  # in units of 2π
+    if kind == "default":
+        return 1 / wavelengths, 1.0, window
+    if kind == "linear":
+        return 1 / wavelengths / rope["factor"], 1.0, window
+    if kind == "llama3":  # slow pairs are stretched by the factor, fast ones kept, and those between blended
+        turns = rope["original_max_position_embeddings"] / (2 * math.pi * wavelengths)
+        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+        return (kept + (1 - kept) / rope["factor"]) / wavelengths, 1.0, window
+    if kind == "longrope":
+        # transformers changes table once a batch passes the original window, so the policy would depend on the
+        # batch. Here `length` picks one table for the whole run, and the short one ends at that window.
+        original = raw.get("original_max_position_embeddings") or rope["original_max_position_embeddings"]
+        stretch = max(1, rope.get("factor", window / original))
+        scale = rope.get("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original)))
+        factors, window = (rope["short_factor"], original) if length <= original else (rope["long_factor"], window)
+        return 1 / (torch.tensor(factors) * wavelengths), scale, window
+    raise ValueError(f"the model's config has rope type {kind!r}, which is not implemented")
+
+
+def _hub_tensors(model: Decoder, folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor's name in the folder's family, with the view of our parameter that holds it."""
+    c = model.config
+    fused = read_json(folder / "config.json")["model_type"] == "phi3"
+    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    parts = {"qkv": {"q": q, "k": kv, "v": kv}, "gate_up": {"gate": c.mlp_width, "up": c.mlp_width}}
+    outer = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "model.embed_tokens" if c.tied else "lm_head"}
+    for name, tensor in model.state_dict().items():
+        *block, module, kind = name.split(".")
+        theirs = f"model.layers.{block[1]}.{_BLOCK_NAMES[module]}.{kind}" if block else f"{outer[module]}.{kind}"
+        if module in parts and not fused:
+            for part, rows in zip(parts[module], tensor.split(list(parts[module].values())), strict=True):
+                yield theirs.replace(module, part), rows
+        else:
+            yield theirs, tensor
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if not index.is_file():
+        raise ValueError(f"{folder} has no model.safetensors or index of shards (pickled .bin weights are not read)")
+    return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def load_model(folder: Path, device: torch.device, length: int = 0, trainable: bool = True) -> Decoder:
+    """A trainable model has fp32 master weights; a frozen one has them in the compute dtype."""
+    config = read_config(folder, length)
+    with torch.device("meta"):
+        model = Decoder(config)
+    model.compute_dtype = compute_dtype(device)
+    dtype = torch.float32 if trainable else model.compute_dtype
+    empty = {name: torch.empty(p.shape, dtype=dtype, device=device) for name, p in model.named_parameters()}
+    model.load_state_dict(empty, assign=True)
+    missing = dict(_hub_tensors(model, folder))
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    if name.endswith("rotary_emb.inv_freq") or (config.tied and name == "lm_head.weight"):
+                        continue
+                    tensor = file.get_tensor(name)
+                    if name not in missing or missing[name].shape != tensor.shape:
+                        raise ValueError(f"{path}: {name} of shape {tuple(tensor.shape)} does not fit config.json")
+                    missing.pop(name).copy_(tensor)
+        except SafetensorError as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+    if missing:
+        raise ValueError(f"the weights in {folder} lack {next(iter(missing))} ({len(missing)} tensors in all)")
+    return model.to(device).requires_grad_(trainable)
+
+
+def export_model(model: Decoder, source: Path, target: Path) -> None:
+    """Write fp32 weights beside the source's own config and tokenizer files, whose spelling its readers know."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in (path for pattern in _SMALL_FILES for path in source.glob(pattern) if path.is_file()):
+        shutil.copyfile(path, target / path.name)
+    config = read_json(source / "config.json")
+    config.pop("auto_map", None)  # it names code files that the export lacks
+    # Left at bfloat16, transformers would round small updates away on loading.
+    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    tensors = {name: tensor.to("cpu", torch.float32) for name, tensor in _hub_tensors(model, source)}
+    save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})

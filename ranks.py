@@ -1,0 +1,117 @@
+"""This process among those that torchrun started: its device, and what the ranks tell each other.
+
+Under plain `python` there is one rank and no process group, and the same calls work.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            tqdm.write(text)
+            sys.stdout.flush()
+
+    def share(self, count: int) -> range:
+        """This rank's part of range(count). Nothing is padded or dropped, so parts can be unequal or empty."""
+        return range(self.rank, count, self.size)
+
+    def gather(self, value: _T) -> list[_T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def each(self, action: Callable[[], _T]) -> list[_T]:
+        """Run an action on every rank and gather the results. If it fails on one, it raises on all."""
+        outcome: _T | Exception
+        try:
+            outcome = action()
+        except (ValueError, OSError) as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, Exception):
+                raise result
+            results.append(result)
+        return results
+
+    def first(self, action: Callable[[], _T]) -> _T:
+        """Run an action on rank 0, and give all ranks its result or its error."""
+        return self.each(lambda: [action()] if self.rank == 0 else [])[0][0]
+
+
+@contextmanager
+def joined(timeout_minutes: float) -> Iterator[Ranks]:
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        if local_size > torch.cuda.device_count():
+            raise ValueError(f"--nproc_per_node is {local_size}, but this node has {torch.cuda.device_count()} GPUs")
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+    elif local_size > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default would leave cores idle
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // local_size))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _die_with_launcher()
+    if size > 1:
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
+    try:
+        yield Ranks(rank, size, device)
+    finally:
+        if size > 1:
+            dist.destroy_process_group()
+
+
+def _die_with_launcher() -> None:
+    """A killed torchrun leaves its workers running, and they would keep the run's folder locked."""
+    if sys.platform == "linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # torchrun serves this store before it starts workers, so silence means that it died before the line above.
+        dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=20))
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """SIGTERM and Ctrl-C land in the list, for the loop to act on between steps. A second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise SystemExit(128 + number)
+        received.append(number)
+        os.write(2, b"\nstopping after this step (Ctrl-C again to stop now, without saving)\n")
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,199 @@
+"""The batched KV-cache sampler.
+
+The cache has a fixed number of slots, one answer each. A prompt is prefilled once and copied into the slots of its
+answers. A finished answer gives its slot to a waiting one. Each answer has its own stream of random numbers, so
+what is drawn does not depend on the slot, the batch or the rank.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from matmul import prepared_weights
+from model import Decoder, Tree
+
+_PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
+_MAX_SLOTS = {"cpu": 128, "cuda": 1024}  # more rows gain no speed, and each holds a vocabulary of logits
+_BURST = 16  # CUDA steps between two looks at which answers have ended, since each look waits for the GPU
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    stop_ids: Collection[int]
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    cache_gb: float | None = None  # default: 1 on the CPU, a quarter of the GPU's memory on CUDA
+    fixed_shapes: bool = False  # round the step's shapes up, and on CUDA replay it as a graph
+
+
+@dataclass
+class Group:
+    prompt: list[int]
+    answers: list[list[int]]  # a finished answer includes its stop token
+    logp: list[Tensor]  # per answer token, at the sampling temperature (1 if greedy) and before top-p
+    entropy: list[Tensor]  # of the same distributions
+    finished: list[bool]  # False: cut at max_new_tokens
+
+
+@torch.no_grad()
+def sample(
+    model: Decoder,
+    prompts: Sequence[list[int]],
+    keys: Sequence[tuple[int, ...]],
+    samples: int,
+    sampling: Sampling,
+    on_answer: Callable[[], object] = lambda: None,
+) -> list[Group]:
+    """Draw `samples` answers to each prompt. Answer j of prompt i is a function of (*keys[i], j) and the weights."""
+    if not prompts:
+        return []
+    slots = _Slots(model, sampling, len(prompts) * samples, max(map(len, prompts)) + sampling.max_new_tokens)
+    waiting = ((i, j, kv) for i, kv in enumerate(_prefill(model, prompts)) for j in range(samples))
+    owners: list[tuple[int, int]] = []  # the (prompt, sample) in each busy slot; busy slots come first
+    results = {}
+    with prepared_weights(model, model.compute_dtype):
+        while len(results) < len(prompts) * samples:
+            while len(owners) < slots.count and (job := next(waiting, None)):
+                i, j, kv = job
+                slots.admit(len(owners), prompts[i], kv, (*keys[i], j))
+                owners.append((i, j))
+            for slot in reversed(slots.advance(len(owners))):
+                results[owners[slot]] = slots.read(slot, len(prompts[owners[slot][0]]))
+                slots.move(len(owners) - 1, slot)
+                owners[slot] = owners[-1]
+                owners.pop()
+                on_answer()
+    groups = []
+    for i, prompt in enumerate(prompts):
+        answers, logp, entropy = map(list, zip(*(results[i, j] for j in range(samples)), strict=True))
+        groups.append(Group(prompt, answers, logp, entropy, [answer[-1] in sampling.stop_ids for answer in answers]))
+    return groups
+
+
+def _prefill(model: Decoder, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
+    """Each prompt's keys and values, (layers, 2, K, length, D), computed when they are first needed."""
+    together = max(1, _PREFILL_TOKENS // max(map(len, prompts)))
+    for start in range(0, len(prompts), together):
+        yield from _prefill_together(model, prompts[start : start + together])
+
+
+def _prefill_together(model: Decoder, prompts: Sequence[list[int]]) -> list[Tensor]:
+    tree = Tree(prompts, model.device)
+    layers = []
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        layers.extend([k, v])
+        return tree.attend(layer, q, k, v)
+
+    model.hidden(*tree.inputs(), attend)
+    paths = tree.paths(torch.stack(layers, dim=1).unflatten(1, (-1, 2)))  # each (length, layers, 2, K, D)
+    return [paths[node].movedim(0, 3) for node in tree.prefix_nodes]
+
+
+def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits (rows, V) and numbers in (0, 1] -> tokens, their log-probs, and the entropies; each (rows,)."""
+    logp = logits.float().div_(sampling.temperature or 1.0).log_softmax(1)
+    p = logp.exp()
+    entropy = -torch.linalg.vecdot(p, logp)
+    if sampling.temperature == 0:
+        token = logp.argmax(1, keepdim=True)
+    else:
+        if sampling.top_p < 1:  # drop the least likely tokens whose mass together is at most 1 - top_p
+            rising = torch.from_numpy(np.sort(p.numpy())) if p.is_cpu else p.sort().values  # numpy's is far faster
+            dropped = (rising.cumsum(1)[:, :-1] <= 1 - sampling.top_p).sum(1, keepdim=True)
+            p *= p >= rising.gather(1, dropped)
+        cdf = p.cumsum(1)
+        token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:]).clamp(max=p.shape[1] - 1)  # NaN finds none
+    return token[:, 0], logp.gather(1, token)[:, 0], entropy
+
+
+class _Slots:
+    """The answers being written. All state is on the device, so that a step never waits for the host."""
+
+    def __init__(self, model: Decoder, sampling: Sampling, answers: int, length: int) -> None:
+        c, device = model.config, model.device
+        self.model, self.sampling, self.length = model, sampling, length
+        cache_bytes = (sampling.cache_gb or 1) * 1e9
+        if sampling.cache_gb is None and device.type == "cuda":
+            cache_bytes = torch.cuda.get_device_properties(device).total_memory / 4
+        slot_bytes = c.layers * 2 * c.kv_heads * length * c.head_dim * model.compute_dtype.itemsize
+        self.count = max(1, min(answers, int(cache_bytes // slot_bytes), _MAX_SLOTS[device.type]))
+        with device:
+            # Zeros, because a NaN in an unused place would pass the mask.
+            self.cache = torch.zeros(c.layers, 2, self.count, c.kv_heads, length, c.head_dim, dtype=model.compute_dtype)
+            self.tokens = torch.zeros(self.count, length + 1, dtype=torch.long)  # prompt, then answer
+            self.uniform, self.logp, self.entropy = torch.zeros(3, self.count, length + 1)  # aligned to the tokens
+            self.position, self.limit = torch.zeros(2, self.count, dtype=torch.long)  # of the newest and last token
+            self.live = torch.zeros(self.count, dtype=torch.bool)
+            self.stops = torch.isin(torch.arange(c.vocab_size), torch.tensor(list(sampling.stop_ids), dtype=torch.long))
+        self.graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
+
+    def admit(self, slot: int, prompt: list[int], kv: Tensor, key: tuple[int, ...]) -> None:
+        """The first step feeds the prompt's last token again, so the first draw is like any other."""
+        start, new = len(prompt), self.sampling.max_new_tokens
+        rng = np.random.default_rng([len(key), *key])  # numpy alone would take (1, 0) for (1,)
+        self.cache[:, :, slot, :, :start] = kv
+        self.tokens[slot, start - 1] = prompt[-1]
+        self.uniform[slot, start : start + new] = torch.from_numpy(1 - rng.random(new, dtype=np.float32))
+        self.position[slot], self.limit[slot], self.live[slot] = start - 1, start - 1 + new, True
+
+    def read(self, slot: int, start: int) -> tuple[list[int], Tensor, Tensor]:
+        span = slot, slice(start, int(self.position[slot]) + 1)
+        return self.tokens[span].tolist(), self.logp[span].to("cpu", copy=True), self.entropy[span].to("cpu", copy=True)
+
+    def move(self, source: int, target: int) -> None:
+        if source != target:
+            used = int(self.position[source])
+            self.cache[:, :, target, :, :used] = self.cache[:, :, source, :, :used]
+            for state in (self.tokens, self.uniform, self.logp, self.entropy, self.position, self.limit, self.live):
+                state[target] = state[source]
+        self.live[source] = False
+
+    def advance(self, busy: int) -> list[int]:
+        """Extend the first `busy` slots by some tokens, and return those that have ended."""
+        fixed, cuda = self.sampling.fixed_shapes, self.cache.is_cuda
+        steps = _BURST if fixed or cuda else 1
+        rows, length = busy, int(self.position[:busy].max()) + steps
+        if fixed:  # few distinct shapes, so few graphs
+            rows, length = 1 << (rows - 1).bit_length(), -(-length // 256) * 256
+        shape = min(rows, self.count), min(length, self.length)
+        for _ in range(steps):
+            if shape in self.graphs:
+                self.graphs[shape].replay()
+            else:
+                self._step(*shape)
+                if fixed and cuda:
+                    self._capture(shape)
+        return [slot for slot, live in enumerate(self.live[:busy].tolist()) if not live]
+
+    def _capture(self, shape: tuple[int, int]) -> None:
+        pool = next(iter(self.graphs.values())).pool() if self.graphs else None
+        graph = self.graphs[shape] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
+            self._step(*shape)
+
+    def _step(self, rows: int, length: int) -> None:
+        """One token for each row. A row that has ended stays in place, and writes only past its own end."""
+        position, live = self.position[:rows], self.live[:rows]
+        row = torch.arange(rows, device=position.device)
+        at = position.clamp(max=length - 1)  # an idle slot may have been left further on
+        hidden = torch.arange(length, device=at.device) > at[:, None, None, None]
+        mask = torch.zeros_like(hidden, dtype=self.cache.dtype).masked_fill_(hidden, -torch.inf)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.cache[layer, :, :rows, :, :length]
+            keys[row, :, at], values[row, :, at] = k, v
+            # The query heads of one key head stand on the query axis, so K and V are read once.
+            return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, mask).flatten(1, 2)
+
+        logits = self.model.head(self.model.hidden(self.tokens[row, at], at, attend))
+        new = row, position + 1
+        token, self.logp[new], self.entropy[new] = _draw(logits, self.uniform[new], self.sampling)
+        self.tokens[new] = token
+        position += live
+        live &= ~self.stops[token] & (position < self.limit[:rows])
