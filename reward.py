@@ -1,3 +1,4 @@
+# ruff: noqa: SIM905
 """The math verifier: find a response's final answer and compare it with the gold by value.
 
 An answer is split into tokens, and a recursive parser evaluates them as it reads. Rationals stay exact, irrationals
@@ -14,12 +15,14 @@ from dataclasses import dataclass, replace
 from decimal import Context, Decimal, DivisionByZero, InvalidOperation, Overflow, Underflow, localcontext
 from fractions import Fraction
 from functools import lru_cache
+from typing import Any
 
 import regex
 
 _MAX_BOX = 10_000  # characters searched for the brace that closes a box
 _MAX_CHARS = 1_000  # of an answer that is parsed, and of the prose searched for a closing formula
 _MAX_DEPTH = 24  # of nested brackets, arguments and exponents
+_MAX_ITEMS = 64  # of a list, since matching two of them is quadratic
 _MAX_BITS = 10_000  # of any number, given or computed
 _MAX_WORK = 4_000  # for all readings of one answer; a token or an operation on small numbers costs 1
 _POINTS = 6  # at which expressions in variables are compared
@@ -64,7 +67,9 @@ def same_answer(answer: str, gold: str) -> bool:
         return True
     if _choice(theirs):
         return _choice(ours) == _choice(theirs)
-    points = _POINTS if any(map(_is_variable, ours + theirs)) else 1
+    if ("," in ours) != ("," in theirs):  # beside a list, 45,135 is a list too
+        ours, theirs = (_tokenize(regex.sub(r",(?=[1-9])", ", ", text)) for text in (answer, gold))
+    points = _points(ours + theirs)
     try:
         readings = zip(_readings(ours, points), _readings(theirs, points), strict=True)
         return all(_same_list(a, b) for a, b in readings)
@@ -78,7 +83,7 @@ def is_readable(gold: str) -> bool:
         return False
     tokens = _tokenize(gold)
     try:
-        return bool(_choice(tokens) or list(_readings(tokens, _POINTS if any(map(_is_variable, tokens)) else 1)))
+        return bool(_choice(tokens) or list(_readings(tokens, _points(tokens))))
     except _UNREADABLE:
         return False
 
@@ -88,14 +93,13 @@ def is_readable(gold: str) -> bool:
 _LAST_BOX = regex.compile(r"(?r)\\(?:boxed|fbox)(?![a-zA-Z])")  # (?r) searches from the end
 _BRACE = regex.compile(r"\\[\\{}]|[{}]")
 _MARKER = regex.compile(
-    r"""(?irx) <answer> | \banswer (?: \*{0,2}[ ]?[:：] | \*{0,2}(?=\n) (?<=final[ ]answer\**)
-                                    | [ ](?:is|should[ ]be|must[ ]be)\b:? )
-    | 答案[是为:：] | \#\#\#\# (?=[ ]{0,4}[-$\\(.\d]) (?![ ]{0,4}\d{1,2}[.)][ ]\S)  # but not a numbered heading"""
+    r"""(?irx) <answer> | \banswer (?: \*{0,2}[ ]?[:：] | [ ](?:is|should[ ]be|must[ ]be)\b:? ) | 答案[是为:：]
+    | final[ ]answer\*{0,2}\n | \#{4} (?=[ ]{0,4}[-$\\(.\d]) (?![ ]{0,4}\d{1,2}[.)][ ]\S)  # not a numbered heading"""
 )
 _NOT_TEXT = regex.compile(r"<\|[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>|(?<![\d)])\*\*|\*\*(?![\d(])")
 _MATH = r"\$\$(?:[^$\n]|\n(?!\n))++\$\$|(?<!\\)\$(?:\\\$|[^$\n])++\$(?!\d)|\\\([^\n]{1,300}?\\\)|\\\[(?s:.{1,400}?)\\\]"
-_STATEMENT = regex.compile(rf"(?:{_MATH}|(?![.!?](?:\s|$)|,? (?:because|since|which)\b|\.\s)[^\n。])++")
-_TERM = r"""\d++(?:[.,:]\d++)*+ | \.\d++ | \\[a-zA-Z]++ | \\?[$%{}] | [-+−*/×÷·^_=≈≠<>≤≥±√π∞°²³()\[\]] | !=
+_STATEMENT = regex.compile(rf"(?:(?<!\.\$)(?:{_MATH}|(?![.?](?:\s|$)|,? (?:because|since|which)\b)[^\n。]))++")
+_TERM = r"""\d++(?:[.,:]\d++)*+ | \.\d++ | \\[a-zA-Z]++ | \\?[$%{}()\[\]] | [-+−*/×÷·^_=≈≠<>≤≥±√π∞°²³] | !=
     | (?<![\p{L}'’])(?:[b-zB-HJ-Z]|a(?![ ]\w)|sqrt|pi)(?![\p{L}'’])
     | (?<=\d[ ])(?:times|plus|minus|(?:multiplied|divided)[ ]by)(?=[ ][-\d(]) | \b(?:negative|minus)(?=[ ]\d)
     | (?<=\d[ ])(?:hundred|thousand|million|billion|squared|cubed)\b | (?<=\d)!(?=[ ]?[-+*/=])"""
@@ -123,10 +127,11 @@ def _marked_answer(text: str) -> str | None:
     if not marker:
         return None
     rest = _NOT_TEXT.sub("", text[marker.end() : marker.end() + _MAX_CHARS].partition("</answer>")[0])
-    statement = _STATEMENT.match(rest.lstrip())
-    if not statement or statement.end() > _MAX_CHARS // 2 or rest.lstrip()[statement.end() :].startswith("?"):
+    statement = _STATEMENT.match(rest, len(rest) - len(rest.lstrip()))
+    if not statement or statement.end() > _MAX_CHARS // 2 or rest.startswith("?", statement.end()):
         return None
     answer = regex.sub(r"^(?:indeed|definitely|therefore|simply|just) ", "", statement[0].strip())
+    answer = answer.removesuffix("!")  # an exclamation is likelier than a factorial
     if regex.match(r"(?:correct|right|consistent|reasonable)\b", answer):  # a remark, not an answer
         return None
     if regex.match(r"\p{L}{2,} ", answer):  # a sentence, which may still state a value
@@ -158,6 +163,8 @@ def _closing_answer(text: str) -> str | None:
     start, end = (stated or subjects or spans)[-1]
     if _DENIAL.search(text[max(start - 30, 0) : start]) or cut and start < 2:
         return None
+    if regex.match(r"\$[a-zA-Z\\][^$]*$|\\[(\[](?!.*\\[)\]])", text[start:end], regex.DOTALL):  # math left open
+        return None
     return regex.sub(r"^[-*] ", "", text[start:end])  # a bullet is no sign
 
 
@@ -168,7 +175,7 @@ class _Word(str):
     """A token of prose, as opposed to a variable or a symbol."""
 
 
-_REWRITES = [
+_REWRITES: list[tuple[regex.Pattern, Any]] = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\\\\(?=(?:[dt]?frac|sqrt|text|cdot|times|pi|infty|circ|left|right)\b)", r"\\"),  # escaped twice
@@ -185,6 +192,10 @@ _REWRITES = [
         (r"[¼-¾⅐-⅞]", lambda m: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", m[0]).split("⁄"))),
         (r"[！-～]", lambda m: unicodedata.normalize("NFKC", m[0])),
         (r"(?i)\b([ap])\.m\b\.?", r"\1m"),
+        (r"(?i)(?<=^|\{ ?)(?:the|an?) (?!and |or )(?=[a-z]{4})", ""),
+        (r"(?i)\b(?:no (?:real )?solutions?|empty set)\b", "∅"),
+        (r"(?i)\ball real numbers\b", "ℝ"),
+        (r"\\\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\\mid|[|:])([^|]*)\\\}", r"\1"),  # {x | x > 2}
         (r"(?<=\d) x (?=\d)", "*"),
         (r"\b(multiplied|divided) by\b", r"\1"),
     ]
@@ -197,7 +208,7 @@ _TOKEN = regex.compile(
     | \\[a-zA-Z]++ | \\\S | (?P<letters>[a-zA-Z]++|\p{Lo}++) | [<>!]= | \*\* | \S"""
 )
 _SPELLINGS = {
-    "": r"$ \$ € £ ¥ \mathbf \boldsymbol \mathit \vec \text \textbf \mathrm \boxed the an",
+    "": r"$ \$ € £ ¥ \mathbf \boldsymbol \mathit \vec \text \textbf \mathrm \boxed",
     "-": "− – minus negative",
     "+": "plus",
     "*": r"\cdot \times \ast × · ⋅ multiplied",
@@ -216,6 +227,7 @@ _SPELLINGS = {
     "°": "degree degrees",
     "π": r"\pi pi",
     "∞": r"\infty infty infinity inf",
+    r"\angle": "∠",
     "∅": r"\emptyset \varnothing",
     "ℝ": r"\mathbb{R}",
     "|": r"\lvert \rvert \vert",
@@ -235,7 +247,7 @@ _FUNCTIONS = {"\\" + name for name in "sin cos tan cot sec csc arcsin arccos arc
 _ALIASES = {alias: token for token, aliases in _SPELLINGS.items() for alias in aliases.split()}
 _ALIASES |= {name[1:]: name for name in _FUNCTIONS}
 _ALIASES |= {word: str(n) for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}
-_SHORT_WORDS = set("cm mm km kg mg ml ft in yd mi oz lb hr sq am pm no of to at by on it if".split())
+_SHORT_WORDS = set("cm mm km kg mg ml ft in yd mi oz lb hr sq am pm no of to".split())
 _GREEK = {"\\" + name for name in "alpha beta gamma delta theta lambda mu rho sigma tau phi varphi omega".split()}
 _OPENERS, _CLOSERS = {"(", "[", "{", r"\{", r"\begin"}, {")", "]", "}", r"\}", r"\end"}
 
@@ -250,9 +262,10 @@ def _tokenize(text: str) -> list[str]:
 
 
 def _scan(text: str, prose: bool) -> Iterator[str]:
-    depth = 0
+    depth, after_word = 0, False
     for match in _TOKEN.finditer(text):
         token = match[0]
+        after_word = after_word and bool(match["letters"]) and token.lower() not in _ALIASES
         depth += (token in ("(", "[", r"\{")) - (token in (")", "]", r"\}"))
         if match["prose"] is not None:
             yield from _scan(match["prose"], prose=True)
@@ -264,17 +277,20 @@ def _scan(text: str, prose: bool) -> Iterator[str]:
             yield from alias.split()
         elif not match["letters"]:
             yield token
-        elif len(token) == 1 and token.isascii():
-            yield _Word(token) if prose and token in "mgshLN" else token
-        elif prose or not token.isascii() or token.lower() in _SHORT_WORDS or not _is_product(token):
+        elif len(token) == 1 and token.isascii():  # a letter in prose is a variable, unless it may be a unit
+            yield _Word(token) if after_word or prose and token in "mgshLN" else token
+        elif prose or after_word or not _is_product(token, text[: match.start()][-1:].isdecimal()):
+            after_word = True
             yield _Word(token.lower())
         else:
             yield from token
 
 
-def _is_product(letters: str) -> bool:
+def _is_product(letters: str, after_digit: bool) -> bool:
     """Tell "xy" and "abc" from words. Were "east" a product, "seat" would equal it."""
-    return len(letters) == 2 or "".join(sorted(letters.lower())) in "abcde mnpqr pqrs wxyz"
+    if not letters.isascii() or letters.lower() in _SHORT_WORDS or letters in _UNITS:
+        return False
+    return len(letters) <= 2 + after_digit or "".join(sorted(letters.lower())) in "abcde mnpqr pqrs wxyz"
 
 
 def _is_variable(token: str) -> bool:
@@ -294,7 +310,7 @@ def _choice(tokens: list[str]) -> str | None:
     """The letter of "C", "(C)", "option C" or "(C) its text", unless a second option is named."""
     text = " ".join(tokens)
     match = regex.fullmatch(r"(?:option |choice )?(?|([A-E])|\( ([A-Ea-e]) \)(.*)|([A-E]) [).:](.*))", text)
-    if not match or regex.search(r"^ ,|\b[A-E]\b", match[2] or ""):
+    if not match or regex.search(r"^ ,|\b[A-E]\b|\( [a-e] \)", match[2] or ""):
         return None
     return match[1].upper()
 
@@ -477,7 +493,11 @@ _NOT_UNIT = regex.compile(
 )
 _CONSTANTS: dict[str, _Value] = {"π": _PI, "e": _E, "i": _I, "∞": "∞", "∅": "∅", "ℝ": _Group("()", ("-∞", "∞"))}
 _FENCES = {"|": "|", r"\lfloor": r"\rfloor", r"\lceil": r"\rceil"}
-_STARTERS = {"(", "{", "π", r"\frac", r"\binom", r"\sqrt", "∛", r"\lfloor", r"\lceil", r"\begin"}
+_STARTERS = {"(", "[", "{", "π", r"\frac", r"\binom", r"\sqrt", "∛", r"\lfloor", r"\lceil", r"\begin"}
+
+
+def _points(tokens: list[str]) -> int:
+    return _POINTS if any(_is_variable(token) and token not in _CONSTANTS for token in tokens) else 1
 
 
 def _readings(tokens: list[str], points: int) -> Iterator[list[_Item]]:
@@ -532,8 +552,8 @@ class _Parser:
             for signs in itertools.product("+-", repeat=part.count("±")):
                 self.spend(len(part) // 4)
                 items.append(self.item(_with_signs(part, signs)))
-        if not items:
-            raise ValueError("empty answer")
+        if not 0 < len(items) <= _MAX_ITEMS:
+            raise ValueError("no items, or too many")
         return items
 
     def item(self, tokens: list[str]) -> _Item:
@@ -767,6 +787,8 @@ def _with_signs(tokens: list[str], signs: Sequence[str]) -> list[str]:
 
 # Comparison
 
+_NAME = regex.compile(r"\( [^-+]* \)|(?:\\angle )?(?:[A-Z ]+|\\?\p{L}+)(?: _ (?:\S+|\{.*\}))?(?: \([^()]*\))?")
+
 
 def _equal(a: _Value, b: _Value) -> bool:
     if isinstance(a, _Number) and isinstance(b, _Number):
@@ -784,15 +806,23 @@ def _close(a: Fraction, b: Fraction) -> bool:
     return abs(x - y) * _NOISE.denominator <= abs(x)
 
 
-def _is_name(tokens: tuple[str, ...]) -> bool:
-    """Whether a left side only names the answer, as x, a_n, f(x) or (x, y) do."""
-    return not _is_numeral(tokens[0]) and len(_split(list(tokens), ("+", "-", "*", "/", "^", r"\frac"))[0]) == 1
+def _same_name(answer: tuple[str, ...], gold: tuple[str, ...]) -> bool:
+    """Whether the left sides only name the answer, as x, a_n, f(x) or (x, y) do, and name no two different things."""
+    for left in filter(None, (answer, gold)):
+        if not _NAME.fullmatch(" ".join(left)):
+            return False
+    if not answer or isinstance(answer[0], _Word):
+        return True
+    ours, theirs = _spelling(list(answer)), _spelling(list(gold))
+    return ours.partition(" (")[0] == theirs.partition(" (")[0]  # M(n) is M
 
 
 def _same_item(answer: _Item, gold: _Item) -> bool:
     if answer.unit and gold.unit and answer.unit != gold.unit:
         return False
-    if gold.left and answer.left and gold.left[0] != answer.left[0] or gold.left and not _is_name(gold.left):
+    if answer.unit == "%" != gold.unit and isinstance(gold.value, _Number) and 0 < gold.value.re < 1:
+        return _same_fraction(answer, gold)  # a bare 0.35 is 35%, not 0.35%
+    if gold.left and not _same_name(answer.left, gold.left):
         # Equations are the same if terms were only moved. A multiple is not: problems ask for one normal form.
         if answer.difference is None or gold.difference is None:
             return False

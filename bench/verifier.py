@@ -1,0 +1,140 @@
+# ruff: noqa: SIM905
+"""Measure the verifier: its errors on labelled responses, its robustness, and its time against length.
+
+python -m bench.verifier score cases.jsonl    (rows with "response", "gold" and a boolean "correct")
+python -m bench.verifier fuzz --seconds 600
+python -m bench.verifier length
+"""
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from reward import is_correct, is_readable
+
+HOSTILE: dict[str, Callable[[int], str]] = {
+    "prose": lambda n: "so we go on " * (n // 12),
+    "digits": lambda n: "9" * n,
+    "open boxes": lambda n: "\\boxed{" * (n // 7),
+    "nested braces": lambda n: "\\boxed" + "{" * (n // 2) + "}" * (n // 2),
+    "long sum in a box": lambda n: "\\boxed{" + "1+" * (n // 2) + "1}",
+    "markers": lambda n: "Answer: " * (n // 8),
+    "near markers": lambda n: "answer #### " * (n // 12),
+    "open math": lambda n: "\\( \\[ $1 " * (n // 9),
+    "backslashes": lambda n: "\\" * n,
+    "spaces": lambda n: "Answer:" + " " * n,
+    "stars": lambda n: "final answer" + "*" * n,
+    "think tags": lambda n: "<think></think>" * (n // 15),
+}
+
+_ATOMS = r"0 1 2 7 12 999 2400 1,000 0.5 .3 1e9 1e3000 x y n i e \pi \infty 0.\overline{3} 9^{999} 3^{2000} ½".split()
+_SHAPES = r"""@+@ @-@ @*@ @/@ @^{@} @@ (@) (@,@) [@,@) \{@,@\} @,@ @=@ @<x<@ @:@ -@ @! |@| @\pm@ @_{@} @^\circ @\%
+    \frac{@}{@} \sqrt{@} \sqrt[@]{@} \binom{@}{@} \sin(@) \tan(@) \arccos(@) \log_{@}(@) \exp(@)
+    \lfloor(@)\rfloor \text{@} @\text{cm} \begin{pmatrix}@&@\\@&@\end{pmatrix}""".split()
+_SCRAPS = r"""\boxed{ \fbox { } ( ) [ ] \{ \} $ $$ \( \) \[ \] \ \\ , . ^ _ = ≈ < ≥ ± ∓ ! ? : ** & % ° √ ² ₂ ٣ ① ℝ 万 ſ İ
+    <think> </think> <answer> #### Answer: or and not is million base (A) \text{ \frac \over \end{pmatrix}""".split()
+_SCRAPS += [" ", "   ", "\n", "\x00", "\ud800", " the answer is ", *_ATOMS]
+
+
+def _formula(rng: random.Random, depth: int) -> str:
+    if depth == 0 or rng.random() < 0.15:
+        return rng.choice(_ATOMS)
+    first, *rest = rng.choice(_SHAPES).split("@")
+    return first + "".join(_formula(rng, depth - 1) + piece for piece in rest)
+
+
+def _answer(rng: random.Random) -> str:
+    text, kind = _formula(rng, rng.randint(0, 6)), rng.randrange(5)
+    if kind == 0:  # damaged
+        at = rng.randint(0, len(text))
+        return text[:at] + rng.choice(_SCRAPS) + text[at + rng.randint(0, 3) :]
+    if kind == 1:  # noise
+        return "".join(rng.choices(_SCRAPS, k=rng.randint(0, 100)))
+    if kind == 2:  # a loop, up to about the longest answer that is parsed
+        unit = rng.choice([_formula(rng, 2) + rng.choice("+*/,= "), "".join(rng.choices(_SCRAPS, k=rng.randint(1, 3)))])
+        return unit * (rng.randint(1, 1000) // len(unit)) + "1"
+    return text
+
+
+def fuzz_case(rng: random.Random) -> tuple[str, str]:
+    """A response and a gold. Some golds equal the answer in another spelling, which forces a full comparison."""
+    answer = _answer(rng)
+    gold = rng.choice([_answer(rng), rng.choice(_ATOMS), "+" + answer, ",".join(reversed(answer.split(",")))])
+    frame = rng.choice(["\\boxed{@}", "\\boxed{@}", "Answer: @", "So it is $@$.", "@"])
+    return frame.replace("@", answer), gold
+
+
+def _cpu_ms(function: Callable[[], object]) -> float:
+    start = time.process_time()
+    function()
+    return 1000 * (time.process_time() - start)
+
+
+def _score(path: Path) -> None:
+    rows = [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+    judges: dict[str, Callable[[str, str], bool]] = {"strict": is_correct, "lenient": partial(is_correct, strict=False)}
+    try:
+        from math_verify import parse, verify
+
+        judges["math-verify"] = lambda text, gold: verify(parse(gold if "$" in gold else f"${gold}$"), parse(text))
+    except ImportError:
+        print("pip install math-verify to compare with it")
+    boxed = {i for i, row in enumerate(rows) if "\\boxed" in row["response"]}
+    print(f"{len(rows)} rows, {len(boxed)} with a box; errors (of which false accepts)")
+    print(f"{'':12}{'with a box':>12}{'all rows':>12}{'ms a case':>12}")
+    for name, judge in judges.items():
+        start = time.process_time()
+        wrong = {i for i, row in enumerate(rows) if judge(row["response"], str(row["gold"])) != row["correct"]}
+        ms = 1000 * (time.process_time() - start) / len(rows)
+        cells = [f"{len(errors)} ({sum(not rows[i]['correct'] for i in errors)})" for errors in (wrong & boxed, wrong)]
+        print(f"{name:12}{cells[0]:>12}{cells[1]:>12}{ms:12.2f}")
+
+
+def _fuzz(seconds: float, seed: int) -> None:
+    rng, deadline = random.Random(seed), time.monotonic() + seconds
+    cases, exceptions, slowest = 0, 0, (0.0, "", "")
+    while time.monotonic() < deadline:
+        response, gold = fuzz_case(rng)
+        cases += 1
+        try:
+            is_readable(gold)
+            slowest = max(slowest, (_cpu_ms(partial(is_correct, response, gold, rng.random() < 0.3)), response, gold))
+        except Exception as error:
+            exceptions += 1
+            print(f"{error!r} on {response!a} against {gold!a}")
+    print(f"{cases} cases, {exceptions} exceptions, slowest {slowest[0]:.1f} ms of CPU time:")
+    print(f"{slowest[1]!a:.200} against {slowest[2]!a:.200}")
+    raise SystemExit(exceptions > 0)
+
+
+def _length() -> None:
+    sizes = [1_000, 10_000, 100_000, 1_000_000]
+    print(f"{'ms, best of 3':20}" + "".join(f"{size:>12,}" for size in sizes))
+    for name, shape in HOSTILE.items():
+        calls = [partial(is_correct, shape(size), "2", strict=False) for size in sizes]
+        print(f"{name:20}" + "".join(f"{min(_cpu_ms(call) for _ in range(3)):12.2f}" for call in calls))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("score", help="count errors on a labelled JSONL file").add_argument("path", type=Path)
+    fuzz = commands.add_parser("fuzz", help="look for exceptions and slow cases")
+    fuzz.add_argument("--seconds", type=float, default=10)
+    fuzz.add_argument("--seed", type=int, default=0)
+    commands.add_parser("length", help="time hostile responses of up to 1 MB")
+    args = parser.parse_args()
+    if args.command == "score":
+        _score(args.path)
+    elif args.command == "fuzz":
+        _fuzz(args.seconds, args.seed)
+    else:
+        _length()
+
+
+if __name__ == "__main__":
+    main()
