@@ -14,21 +14,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal, DivisionByZero, InvalidOperation, Overflow, Underflow, localcontext
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import regex
 
 _MAX_BOX = 10_000  # characters searched for the brace that closes a box
-_MAX_CHARS = 1_000  # of an answer that is parsed, and of the prose searched for a closing formula
+_MAX_PROSE = 1_000  # characters searched after a marker, or for a closing formula
+_MAX_CHARS = 600  # of an answer that is parsed
 _MAX_DEPTH = 24  # of nested brackets, arguments and exponents
-_MAX_ITEMS = 64  # of a list, since matching two of them is quadratic
+_MAX_ITEMS = 32  # of a list, since matching two of them is quadratic
 _MAX_BITS = 10_000  # of any number, given or computed
-_MAX_WORK = 4_000  # for all readings of one answer; a token or an operation on small numbers costs 1
+_MAX_WORK = 1_200  # for all readings of one answer; a token or an operation on small numbers costs 1
 _POINTS = 6  # at which expressions in variables are compared
 _DIGITS = Context(prec=60, Emax=3000, Emin=-3000, traps=[DivisionByZero, InvalidOperation, Overflow, Underflow])
 _NOISE = Fraction(1, 10**45)  # a relative difference below this, between irrationals, is rounding
 _UNREADABLE = (ValueError, ArithmeticError)
+_re = cache(regex.compile)  # regex's own cache takes longer than most matches here
 
 
 def is_correct(response: str, gold: str, strict: bool = True) -> bool:
@@ -37,7 +39,7 @@ def is_correct(response: str, gold: str, strict: bool = True) -> bool:
     if answer is None or not same_answer(answer, gold):
         return False
     # "7 * 8" has the value 56, but a model that repeats the question has not answered it.
-    return strict or _is_written_integer(answer) or not _is_written_integer(gold)
+    return strict or not _is_written_integer(gold) or _is_written_integer(answer)
 
 
 def extract_answer(response: str, strict: bool = True) -> str | None:
@@ -53,7 +55,7 @@ def extract_answer(response: str, strict: bool = True) -> str | None:
         return answer
     # A box in the finished reasoning stands only if the reply after it offers no number of its own.
     box = _LAST_BOX.search(thought)
-    return _box_content(thought, box.end()) if box and not regex.search(r"\d", text) else None
+    return _box_content(thought, box.end()) if box and not _re(r"\d").search(text) else None
 
 
 def same_answer(answer: str, gold: str) -> bool:
@@ -68,7 +70,7 @@ def same_answer(answer: str, gold: str) -> bool:
     if _choice(theirs):
         return _choice(ours) == _choice(theirs)
     if ("," in ours) != ("," in theirs):  # beside a list, 45,135 is a list too
-        ours, theirs = (_tokenize(regex.sub(r",(?=[1-9])", ", ", text)) for text in (answer, gold))
+        ours, theirs = (_tokenize(_re(r",(?=[1-9])").sub(", ", text)) for text in (answer, gold))
     points = _points(ours + theirs)
     try:
         readings = zip(_readings(ours, points), _readings(theirs, points), strict=True)
@@ -90,29 +92,30 @@ def is_readable(gold: str) -> bool:
 
 # Extraction
 
-_LAST_BOX = regex.compile(r"(?r)\\(?:boxed|fbox)(?![a-zA-Z])")  # (?r) searches from the end
-_BRACE = regex.compile(r"\\[\\{}]|[{}]")
-_MARKER = regex.compile(
+_LAST_BOX = _re(r"(?r)\\(?:boxed|fbox)(?![a-zA-Z])")  # (?r) searches from the end
+_BRACE = _re(r"\\[\\{}]|[{}]")
+_MARKER = _re(
     r"""(?irx) <answer> | \banswer (?: \*{0,2}[ ]?[:：] | [ ](?:is|should[ ]be|must[ ]be)\b:? ) | 答案[是为:：]
     | final[ ]answer\*{0,2}\n | \#{4} (?=[ ]{0,4}[-$\\(.\d]) (?![ ]{0,4}\d{1,2}[.)][ ]\S)  # not a numbered heading"""
 )
-_NOT_TEXT = regex.compile(r"<\|[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>|(?<![\d)])\*\*|\*\*(?![\d(])")
+_NOT_TEXT = _re(r"<\|[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>|(?<![\d)])\*\*|\*\*(?![\d(])")
 _MATH = r"\$\$(?:[^$\n]|\n(?!\n))++\$\$|(?<!\\)\$(?:\\\$|[^$\n])++\$(?!\d)|\\\([^\n]{1,300}?\\\)|\\\[(?s:.{1,400}?)\\\]"
-_STATEMENT = regex.compile(rf"(?:(?<!\.\$)(?:{_MATH}|(?![.?](?:\s|$)|,? (?:because|since|which)\b)[^\n。]))++")
+_STATEMENT = _re(rf"(?:(?<!\.\$)(?:{_MATH}|(?![.?](?:\s|$)|,? (?:because|since|which)\b)[^\n。]))++")
+# The pieces of a formula in plain prose. "a", "A" and "I" are more often words than variables.
 _TERM = r"""\d++(?:[.,:]\d++)*+ | \.\d++ | \\[a-zA-Z]++ | \\?[$%{}()\[\]] | [-+−*/×÷·^_=≈≠<>≤≥±√π∞°²³] | !=
     | (?<![\p{L}'’])(?:[b-zB-HJ-Z]|a(?![ ]\w)|sqrt|pi)(?![\p{L}'’])
     | (?<=\d[ ])(?:times|plus|minus|(?:multiplied|divided)[ ]by)(?=[ ][-\d(]) | \b(?:negative|minus)(?=[ ]\d)
     | (?<=\d[ ])(?:hundred|thousand|million|billion|squared|cubed)\b | (?<=\d)!(?=[ ]?[-+*/=])"""
-_FORMULA = regex.compile(rf"(?:{_MATH}|(?x:{_TERM}))(?: ?(?:{_MATH}|(?x:{_TERM})))*+")
-_BROKEN_OFF = regex.compile(r"(?:[,:=+\-*/^_({\\]|\n\d+\.|\\(?!pi|infty|circ)[a-z]+)$")
-_DENIAL = regex.compile(r"(?i)(?:\bnot|n['’]t|\bnever|\bthan|\bat least|\bat most)(?: be| equal| to)* $")
-_ASSERTION = regex.compile(r"(?i)(?:\b(?:is|are|be|equals|get)(?: indeed| equal to| exactly)?|:)\s*$")
+_FORMULA = _re(rf"(?:{_MATH}|(?x:{_TERM}))(?: ?(?:{_MATH}|(?x:{_TERM})))*+")
+_BROKEN_OFF = _re(r"(?:[,:=+\-*/^_({\\]|\n\d+\.|\\(?!pi|infty|circ)[a-z]+)$")
+_DENIAL = _re(r"(?i)(?:\bnot|n['’]t|\bnever|\bthan|\bat least|\bat most)(?: be| equal| to)* $")
+_ASSERTION = _re(r"(?i)(?:\b(?:is|are|be|equals|get)(?: indeed| equal to| exactly)?|:)\s*$")
 
 
 def _box_content(text: str, start: int) -> str | None:
     text = text[start : start + _MAX_BOX].lstrip()
     if not text.startswith("{"):  # TeX also allows "\boxed 5"
-        bare = regex.match(r"-?\d+(?:\.\d+)?(?=\.?(?:\$|\s*$))", text)
+        bare = _re(r"-?\d+(?:\.\d+)?(?=\.?(?:\$|\s*$))").match(text)
         return bare[0] if bare else None
     depth = 0
     for brace in _BRACE.finditer(text):
@@ -126,46 +129,47 @@ def _marked_answer(text: str) -> str | None:
     marker = _MARKER.search(text)
     if not marker:
         return None
-    rest = _NOT_TEXT.sub("", text[marker.end() : marker.end() + _MAX_CHARS].partition("</answer>")[0])
+    rest = _NOT_TEXT.sub("", text[marker.end() : marker.end() + _MAX_PROSE].partition("</answer>")[0])
     statement = _STATEMENT.match(rest, len(rest) - len(rest.lstrip()))
-    if not statement or statement.end() > _MAX_CHARS // 2 or rest.startswith("?", statement.end()):
+    if not statement or statement.end() > _MAX_CHARS or rest.startswith("?", statement.end()):
         return None
-    answer = regex.sub(r"^(?:indeed|definitely|therefore|simply|just) ", "", statement[0].strip())
+    answer = _re(r"^(?:indeed|definitely|therefore|simply|just) ").sub("", statement[0].strip())
     answer = answer.removesuffix("!")  # an exclamation is likelier than a factorial
-    if regex.match(r"(?:correct|right|consistent|reasonable)\b", answer):  # a remark, not an answer
+    if _re(r"(?:correct|right|consistent|reasonable)\b").match(answer):  # a remark, not an answer
         return None
-    if regex.match(r"\p{L}{2,} ", answer):  # a sentence, which may still state a value
+    if _re(r"\p{L}{2,} ").match(answer):  # a sentence, which may still state a value
         return _closing_answer(answer) or answer
     return answer or None
 
 
 def _closing_answer(text: str) -> str | None:
     """The formula that the last sentence with a number in it states as its result."""
-    cut = len(text) > _MAX_CHARS
-    text = _NOT_TEXT.sub("", text[-_MAX_CHARS:]).rstrip()
+    cut = len(text) > _MAX_PROSE
+    text = _NOT_TEXT.sub("", text[-_MAX_PROSE:]).rstrip()
     if _BROKEN_OFF.search(text[-20:]):
         return None
     spans: list[tuple[int, int]] = []  # the formulas of one sentence
     for formula in _FORMULA.finditer(text):
-        if not regex.search(r"\d|π|\\(?:pi|infty)|[=+].", formula[0]):
+        if not _re(r"\d|π|\\(?:pi|infty)|[=+].").search(formula[0]):
             continue
         start, end = formula.span()
         gap = text[spans[-1][1] : start] if spans else "\n"
-        if regex.fullmatch(r"[,;]? ?(?:(?:and|or|to)(?: maybe| perhaps)? )?", gap):  # alternatives stay together
+        if _re(r"[,;]? ?(?:(?:and|or|to)(?: maybe| perhaps)? )?").fullmatch(gap):  # alternatives stay together
             start = spans.pop()[0]
-        elif regex.search(r"[.!?]\s|\n", gap) or spans and regex.search(r"\.\$*$", text[slice(*spans[-1])]):
+        elif _re(r"[.!?]\s|\n").search(gap) or spans and _re(r"\.\$*$").search(text[slice(*spans[-1])]):
             spans.clear()
         spans.append((start, end))
-    if not spans or regex.match(r"[^.!\n]*\?", text[spans[-1][1] :]):  # a question states nothing
+    if not spans or _re(r"[^.!\n]*\?").match(text[spans[-1][1] :]):  # a question states nothing
         return None
+    # Prefer "... is 56" and "... = 56", then "56 is the ...", to a number that merely comes last.
     stated = [s for s in spans if "=" in text[slice(*s)] or _ASSERTION.search(text[max(s[0] - 20, 0) : s[0]])]
     subjects = [s for s in spans if text.startswith(" is the ", s[1])]
     start, end = (stated or subjects or spans)[-1]
     if _DENIAL.search(text[max(start - 30, 0) : start]) or cut and start < 2:
         return None
-    if regex.match(r"\$[a-zA-Z\\][^$]*$|\\[(\[](?!.*\\[)\]])", text[start:end], regex.DOTALL):  # math left open
+    if _re(r"(?s)\$[a-zA-Z\\][^$]*$|\\[(\[](?!.*\\[)\]])").match(text[start:end]):  # math left open
         return None
-    return regex.sub(r"^[-*] ", "", text[start:end])  # a bullet is no sign
+    return _re(r"^[-*] ").sub("", text[start:end])  # a bullet is no sign
 
 
 # Tokens
@@ -175,32 +179,36 @@ class _Word(str):
     """A token of prose, as opposed to a variable or a symbol."""
 
 
+# Typography that is simpler to remove from the text than to give a grammar.
 _REWRITES: list[tuple[regex.Pattern, Any]] = [
-    (regex.compile(pattern), replacement)
+    (_re(pattern), replacement)
     for pattern, replacement in [
         (r"\\\\(?=(?:[dt]?frac|sqrt|text|cdot|times|pi|infty|circ|left|right)\b)", r"\\"),  # escaped twice
-        (r"(?<=\d)(?:,\\! *|\{,\} *|\\,|\\ |[\u2009\u202f])(?=\d{3}(?!\d))", ""),
-        (r"(?<![\d./^_])(\d{1,3})((?: \d{3})+)(?![\d/])", lambda m: m[0].replace(" ", "")),
+        (r"(?<=\d)(?:,\\! *|\{,\} *|\\,|\\ |[\u2009\u202f])(?=\d{3}(?!\d))", ""),  # thousands separators
+        (r"(?<![\d./^_])\d{1,3}(?: \d{3})+(?![\d/])", lambda m: m[0].replace(" ", "")),
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|q?quad|rm|bf)(?![a-zA-Z])|(?<!\\)\\[ ,;:!()\[\]]|~", " "),
         (r"\^ *(?:\\circ|\{ *\\circ *\})|\\(?:text)?degree\b|º", "°"),
         (r"° *(?:[CF]\b|\\(?:text|mathrm)\{ *[CF]\})", "°"),
-        (r"(?<=\d)\^?\{?(?:\\text\{)?(?:st|nd|rd|th)\b\}*", ""),
-        (r"\\[dtc]?(frac|binom) *(\d) *(\d)", r"\\\1{\2}{\3}"),
+        (r"(?<=\d)\^?\{?(?:\\text\{)?(?:st|nd|rd|th)\b\}*", ""),  # ordinals
+        (r"\\[dtc]?(frac|binom) *(\d) *(\d)", r"\\\1{\2}{\3}"),  # \frac34 has two arguments
         (r"\{([^{}]*)\\(over|choose)\b([^{}]*)\}", lambda m: f"\\{m[2]}{{{m[1]}}}{{{m[3]}}}"),
         (r"[⁻⁰¹²³⁴-⁹ⁿ]+", lambda m: "^{" + m[0].translate(str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ", "-0123456789n")) + "}"),
         (r"[₀-₉]+", lambda m: "_{" + m[0].translate(str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")) + "}"),
         (r"[¼-¾⅐-⅞]", lambda m: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", m[0]).split("⁄"))),
-        (r"[！-～]", lambda m: unicodedata.normalize("NFKC", m[0])),
+        (r"[！-～]", lambda m: unicodedata.normalize("NFKC", m[0])),  # full-width forms
         (r"(?i)\b([ap])\.m\b\.?", r"\1m"),
-        (r"(?i)(?<=^|\{ ?)(?:the|an?) (?!and |or )(?=[a-z]{4})", ""),
+        (r"(?i)(?<=^|\{ ?)(?:the|an?) (?!and |or )(?=[a-z]{4})", ""),  # an opening article
         (r"(?i)\b(?:no (?:real )?solutions?|empty set)\b", "∅"),
         (r"(?i)\ball real numbers\b", "ℝ"),
         (r"\\\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\\mid|[|:])([^|]*)\\\}", r"\1"),  # {x | x > 2}
+        (r"(?:\\text\{ *)?\bfor all\b(?! odd| even)[^,=]*$", ""),
+        (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]", ""),  # space between matrix rows
+        (r"\((\d+)\)_", r"\1_"),  # (101)_2
         (r"(?<=\d) x (?=\d)", "*"),
         (r"\b(multiplied|divided) by\b", r"\1"),
     ]
 ]
-_TOKEN = regex.compile(
+_TOKEN = _re(
     r"""(?x) \\(?:text(?:bf|it|rm|normal)?|mbox|mathrm|operatorname) \s*\{ (?P<prose>[^{}]*+) \}
     | (?P<grouped> (?<![\d.],?) [1-9]\d{0,2} (?:,\d{3})++ (?!,?\d) (?:\.\d++)? )
     | \d*+\.\d*+ \\(?:overline|bar|dot) (?:\{\d++\}|\d) | (?:\d*+\.\d++|\d++) (?:[eE][-+]?\d++)?
@@ -208,7 +216,7 @@ _TOKEN = regex.compile(
     | \\[a-zA-Z]++ | \\\S | (?P<letters>[a-zA-Z]++|\p{Lo}++) | [<>!]= | \*\* | \S"""
 )
 _SPELLINGS = {
-    "": r"$ \$ € £ ¥ \mathbf \boldsymbol \mathit \vec \text \textbf \mathrm \boxed",
+    "": r"$ \$ € £ ¥ ¢ \mathbf \boldsymbol \mathit \vec \text \textbf \mathrm \boxed",
     "-": "− – minus negative",
     "+": "plus",
     "*": r"\cdot \times \ast × · ⋅ multiplied",
@@ -255,6 +263,8 @@ _OPENERS, _CLOSERS = {"(", "[", "{", r"\{", r"\begin"}, {")", "]", "}", r"\}", r
 def _tokenize(text: str) -> list[str]:
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
+    if len(text) > _MAX_CHARS:  # the rewrites made it too long: one unknown token, which equals only itself
+        return ["?" + text]
     tokens = list(_scan(text.strip(), prose=False))
     while tokens and tokens[-1] in (".", "。", ","):
         tokens.pop()
@@ -270,7 +280,7 @@ def _scan(text: str, prose: bool) -> Iterator[str]:
         if match["prose"] is not None:
             yield from _scan(match["prose"], prose=True)
         elif match["grouped"]:  # 12,102 is one number, but (12,102) is a pair
-            yield from regex.split("(,)", token) if depth else [token.replace(",", "")]
+            yield from _re("(,)").split(token) if depth else [token.replace(",", "")]
         elif token.startswith((r"\begin{", r"\end{")):
             yield token.partition("{")[0]
         elif (alias := _ALIASES.get(token.lower() if match["letters"] else token)) is not None:
@@ -303,14 +313,14 @@ def _is_numeral(token: str) -> bool:
 
 def _spelling(tokens: list[str]) -> str:
     """The tokens without the braces that enclose just one of them."""
-    return regex.sub(r"\{ (\S+) \}", r"\1", " ".join(tokens))
+    return _re(r"\{ (\S+) \}").sub(r"\1", " ".join(tokens))
 
 
 def _choice(tokens: list[str]) -> str | None:
     """The letter of "C", "(C)", "option C" or "(C) its text", unless a second option is named."""
     text = " ".join(tokens)
-    match = regex.fullmatch(r"(?:option |choice )?(?|([A-E])|\( ([A-Ea-e]) \)(.*)|([A-E]) [).:](.*))", text)
-    if not match or regex.search(r"^ ,|\b[A-E]\b|\( [a-e] \)", match[2] or ""):
+    match = _re(r"(?:option |choice )?(?|([A-E])|\( ([A-Ea-e]) \)(.*)|([A-E]) [).:](.*))").fullmatch(text)
+    if not match or _re(r"^ ,|\b[A-E]\b|\( [a-e] \)").search(match[2] or ""):
         return None
     return match[1].upper()
 
@@ -345,7 +355,7 @@ class _Number:
             raise OverflowError("number too large")
 
     def bits(self) -> int:
-        return max(n.bit_length() for n in (*self.re.as_integer_ratio(), *self.im.as_integer_ratio()))
+        return max(map(int.bit_length, self.re.as_integer_ratio() + self.im.as_integer_ratio()))
 
     def real(self) -> Fraction:
         if self.im:
@@ -434,7 +444,7 @@ _REAL_FUNCTIONS: dict[str, Callable[[Decimal], Decimal]] = {
 
 
 def _numeral(token: str) -> _Number:
-    if repeating := regex.fullmatch(r"(\d*\.(\d*))\\[a-z]+\{?(\d+)\}?", token):
+    if repeating := _re(r"(\d*\.(\d*))\\[a-z]+\{?(\d+)\}?").fullmatch(token):
         head, places, period = repeating.groups()
         return _Number(Fraction(head + "0") + Fraction(int(period), 10 ** len(places) * (10 ** len(period) - 1)))
     if abs(int(token.lower().partition("e")[2] or 0)) > _MAX_BITS // 3:
@@ -477,7 +487,7 @@ class _Item:
     """One entry of an answer, which is an unordered list of them."""
 
     value: _Value
-    left: tuple[str, ...] = ()  # the tokens before "="
+    name: str = ""  # what stands before "=", as `_name` gives it
     difference: _Number | None = None  # left side minus right side
     unit: str = ""  # a known unit, "%" or a number base: optional, but never another one
 
@@ -487,11 +497,12 @@ _UNIT_NAMES = """% | am | pm | cent cents | dollar dollars | mm | cm centimeter 
     | kg kilogram kilograms | s second seconds | min minute minutes | h hr hour hours | day days | ° | radians"""
 _UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split("|") for name in names.split()}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "万": 10**4, "亿": 10**8}
-_NOT_UNIT = regex.compile(
+_NOT_UNIT = _re(
     r"^(?:squared|cubed|factorial|half|halves|thirds?|quarter|fourths?|fifths?|tenths?)\b"
     r"|\b(?:not|no|least|most|maybe|wrong|incorrect|hundred(?:th)?s?|thousand(?:th)?s?|[mbtr]+illions?)\b"
 )
 _CONSTANTS: dict[str, _Value] = {"π": _PI, "e": _E, "i": _I, "∞": "∞", "∅": "∅", "ℝ": _Group("()", ("-∞", "∞"))}
+_NAME = _re(r"\( [^-+]* \)|(?:\\angle )?(?:[A-Z ]+|\\?\p{L}+)(?: _ (?:\S+|\{.*\}))?(?: \([^()]*\))?")
 _FENCES = {"|": "|", r"\lfloor": r"\rfloor", r"\lceil": r"\rceil"}
 _STARTERS = {"(", "[", "{", "π", r"\frac", r"\binom", r"\sqrt", "∛", r"\lfloor", r"\lceil", r"\begin"}
 
@@ -515,18 +526,26 @@ def _number(value: _Value) -> _Number:
 
 def _strip_unit(tokens: list[str]) -> tuple[list[str], str]:
     """Split "15 cm^2", "25%" or "204_5" into the quantity and its unit, which is "" unless it is a known one."""
-    if base := regex.fullmatch(r"(\d+) (?:_|\(? ?base) \(? ?(\d+)(?: \))?", _spelling(tokens)):
+    if base := _re(r"(\d+) (?:_|\(? ?base) \(? ?(\d+)(?: \))?").fullmatch(_spelling(tokens)):
         return [base[1]], "base " + base[2]
     words = (i for i, token in enumerate(tokens) if isinstance(token, _Word) and token not in _SCALES)
     start = next(words, len(tokens))
     if start > 1 and tokens[start - 1] in ("%", "°", "(") and not _FUNCTIONS.intersection(tokens):
         start -= 1
     tail = _spelling(tokens[start:])
-    if start == 0 or _NOT_UNIT.search(tail) or not regex.fullmatch(r"(?: ?(?:\p{L}++|[%°/.'()]|\^ [23]\b))*+", tail):
+    if start == 0 or _NOT_UNIT.search(tail) or not _re(r"(?: ?(?:\p{L}++|[%°/.'()]|\^ [23]\b))*+").fullmatch(tail):
         return tokens, ""
     if any(_is_variable(token) or token == "π" for token in tokens[start:]):
         return tokens, ""
     return tokens[:start], next((_UNITS[token] for token in tokens[start:] if token in _UNITS), "")
+
+
+def _name(left: list[str]) -> str:
+    """The name that a left side gives the answer, such as x or a_n: "" for a label in words, "=" for a formula."""
+    if not left or isinstance(left[0], _Word):
+        return ""
+    text = _spelling(left)
+    return _re(r"(?<=.) \( \D* \)$").sub("", text) if _NAME.fullmatch(text) else "="  # M(n) is M
 
 
 class _Parser:
@@ -543,7 +562,7 @@ class _Parser:
         """Lists, sets and unions all become one flat list, with each ± written out."""
         items = []
         for part in filter(None, _split(tokens, ",")[0]):
-            self.spend(len(part) // 4 + 1)
+            self.spend(len(part) // 4 + 4)
             last = _split(part, "=")[0][-1]
             if last[:1] in (["{"], [r"\{"]) and _split(last, ("}", r"\}"))[0] == [last[:-1], []]:
                 self.spend(_MAX_WORK // 100)  # which bounds the nesting
@@ -570,7 +589,7 @@ class _Parser:
             difference = _number(self.whole(sides[0])) - _number(item.value)
         except _UNREADABLE:  # the left side may be any label, such as "∠ABC"
             difference = None
-        return replace(item, left=tuple(sides[0]), difference=difference)
+        return replace(item, name=_name(sides[0]), difference=difference)
 
     def interval(self, sides: list[list[str]], relations: list[str]) -> _Group:
         if set(relations) <= {">", "≥"}:
@@ -604,7 +623,8 @@ class _Parser:
 
     def paid(self, x: _Number) -> _Number:
         """Charge for the operation that gave x: reducing a fraction takes time quadratic in its length."""
-        self.spend((1 + x.bits() // 100 + (x.bits() // 500) ** 2) * (6 if x.im else 1))
+        bits = x.bits()
+        self.spend((1 + bits // 200 + (bits // 700) ** 2) * (4 if x.im else 1))
         return x
 
     def peek(self) -> str:
@@ -629,7 +649,7 @@ class _Parser:
         while self.peek() in ("+", "-"):
             left, right = _number(value), _number(self.product())
             total = self.paid(left + right)
-            if left and right and (_equal(total, left) or _equal(total, right)):
+            if not total.exact and left and right and (_equal(total, left) or _equal(total, right)):
                 raise ValueError("a term is lost in the rounding of the other")
             value = total
         return value
@@ -663,10 +683,10 @@ class _Parser:
         return "-∞" if value == "∞" else self.scaled(-_ONE, value)
 
     def mixed_number(self) -> _Number | None:
-        if not self.peek().isdecimal():
+        if not self.peek().isdecimal() or not {r"\frac", "/"}.intersection(self.tokens[-3:]):
             return None
         ahead = " ".join(self.tokens[:-9:-1])
-        match = regex.match(r"(\d+) (?|\\frac (?:\{ )?(\d+)(?: \})? (?|\{ (\d+) \}|(\d+))|(\d+) / (\d+))(?!\S)", ahead)
+        match = _re(r"(\d+) (?|\\frac (?:\{ )?(\d+)(?: \})? (?|\{ (\d+) \}|(\d+))|(\d+) / (\d+))(?!\S)").match(ahead)
         if not match or int(match[2]) >= int(match[3]):
             return None
         del self.tokens[-len(match[0].split()) :]
@@ -702,7 +722,7 @@ class _Parser:
         return self.call(Decimal.sqrt, base) if (p, q) == (1, 2) else self.call(pow, base, exponent)
 
     def call(self, function: Callable[..., Decimal], *arguments: _Number) -> _Number:
-        self.spend(4 if function is Decimal.sqrt else 40)
+        self.spend(4 if function is Decimal.sqrt else 20)
         return self.paid(_approximate(function, *arguments))
 
     def atom(self) -> _Value:
@@ -787,8 +807,6 @@ def _with_signs(tokens: list[str], signs: Sequence[str]) -> list[str]:
 
 # Comparison
 
-_NAME = regex.compile(r"\( [^-+]* \)|(?:\\angle )?(?:[A-Z ]+|\\?\p{L}+)(?: _ (?:\S+|\{.*\}))?(?: \([^()]*\))?")
-
 
 def _equal(a: _Value, b: _Value) -> bool:
     if isinstance(a, _Number) and isinstance(b, _Number):
@@ -806,23 +824,12 @@ def _close(a: Fraction, b: Fraction) -> bool:
     return abs(x - y) * _NOISE.denominator <= abs(x)
 
 
-def _same_name(answer: tuple[str, ...], gold: tuple[str, ...]) -> bool:
-    """Whether the left sides only name the answer, as x, a_n, f(x) or (x, y) do, and name no two different things."""
-    for left in filter(None, (answer, gold)):
-        if not _NAME.fullmatch(" ".join(left)):
-            return False
-    if not answer or isinstance(answer[0], _Word):
-        return True
-    ours, theirs = _spelling(list(answer)), _spelling(list(gold))
-    return ours.partition(" (")[0] == theirs.partition(" (")[0]  # M(n) is M
-
-
 def _same_item(answer: _Item, gold: _Item) -> bool:
     if answer.unit and gold.unit and answer.unit != gold.unit:
         return False
     if answer.unit == "%" != gold.unit and isinstance(gold.value, _Number) and 0 < gold.value.re < 1:
         return _same_fraction(answer, gold)  # a bare 0.35 is 35%, not 0.35%
-    if gold.left and not _same_name(answer.left, gold.left):
+    if gold.name == "=" or gold.name and answer.name not in ("", gold.name):
         # Equations are the same if terms were only moved. A multiple is not: problems ask for one normal form.
         if answer.difference is None or gold.difference is None:
             return False
@@ -846,9 +853,9 @@ def _same_fraction(item: _Item, other: _Item) -> bool:
 def _same_list(answer: list[_Item], gold: list[_Item]) -> bool:
     if len(answer) != len(gold):
         named, single = (answer, gold) if len(gold) == 1 else (gold, answer)
-        if len(single) > 1 or len({item.left for item in named} - {()}) != len(named):
+        if len(single) > 1 or len({item.name for item in named} - {""}) != len(named):
             return False
-        ordered = sorted(named, key=lambda item: item.left)  # "y = 2, x = 3" is (3, 2)
+        ordered = sorted(named, key=lambda item: item.name)  # "y = 2, x = 3" is (3, 2)
         return _equal(_Group("()", tuple(item.value for item in ordered)), single[0].value)
     unmatched = list(answer)
     for item in gold:
@@ -863,4 +870,4 @@ def _is_written_integer(answer: str) -> bool:
     """Whether the answer ends in an integer that is written out, rather than in a calculation."""
     last = _split(_tokenize(answer[-_MAX_CHARS:]), ("=", "≈"))[0][-1]
     quantity = [token for token in _strip_unit(last)[0] if token not in _OPENERS | _CLOSERS and token not in _SCALES]
-    return bool(regex.fullmatch(r"(?:[-+] )?\d+(?:\.0*)?", " ".join(quantity)))
+    return bool(_re(r"(?:[-+] )?\d+(?:\.0*)?").fullmatch(" ".join(quantity)))

@@ -35,8 +35,9 @@ _ATOMS = r"0 1 2 7 12 999 2400 1,000 0.5 .3 1e9 1e3000 x y n i e \pi \infty 0.\o
 _SHAPES = r"""@+@ @-@ @*@ @/@ @^{@} @@ (@) (@,@) [@,@) \{@,@\} @,@ @=@ @<x<@ @:@ -@ @! |@| @\pm@ @_{@} @^\circ @\%
     \frac{@}{@} \sqrt{@} \sqrt[@]{@} \binom{@}{@} \sin(@) \tan(@) \arccos(@) \log_{@}(@) \exp(@)
     \lfloor(@)\rfloor \text{@} @\text{cm} \begin{pmatrix}@&@\\@&@\end{pmatrix}""".split()
-_SCRAPS = r"""\boxed{ \fbox { } ( ) [ ] \{ \} $ $$ \( \) \[ \] \ \\ , . ^ _ = ≈ < ≥ ± ∓ ! ? : ** & % ° √ ² ₂ ٣ ① ℝ 万 ſ İ
-    <think> </think> <answer> #### Answer: or and not is million base (A) \text{ \frac \over \end{pmatrix}""".split()
+_SCRAPS = r"""\boxed{ \fbox { } ( ) [ ] \{ \} $ $$ \( \) \[ \] \ \\ , . ^ _ = ≈ < ≥ ± ∓ ! ? : ** & % ° √ ² ₂ ٣ ① ℝ 万
+    ſ İ <think> </think> <answer> #### Answer: or and not is million base (A) \text{ \frac \over
+    \end{pmatrix}""".split()
 _SCRAPS += [" ", "   ", "\n", "\x00", "\ud800", " the answer is ", *_ATOMS]
 
 
@@ -56,7 +57,7 @@ def _answer(rng: random.Random) -> str:
         return "".join(rng.choices(_SCRAPS, k=rng.randint(0, 100)))
     if kind == 2:  # a loop, up to about the longest answer that is parsed
         unit = rng.choice([_formula(rng, 2) + rng.choice("+*/,= "), "".join(rng.choices(_SCRAPS, k=rng.randint(1, 3)))])
-        return unit * (rng.randint(1, 1000) // len(unit)) + "1"
+        return unit * (rng.randint(1, 700) // len(unit)) + "1"
     return text
 
 

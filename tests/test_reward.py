@@ -46,7 +46,7 @@ SAME = r"""
 -\log _{10} 40 ¦ -1-2\log 2 ¦ \log_{10}\frac{1}{40} ¦ -\frac{\ln 40}{\ln 10}
 2^{2020} ¦ 4^{1010} ¦ 2^2020 ¦ 2 \cdot 2^{2019}
 3-4i ¦ -4i+3 ¦ (2-i)^2 ¦ \frac{25}{3+4i} ¦ 3-4\mathrm{i} ¦ 3 - \sqrt{-16} ¦ z = 3 - 4i
-x^2-4 ¦ (x-2)(x+2) ¦ x² − 4 ¦ -4 + x^{2} ¦ p(x) = x**2 - 4
+x^2-4 ¦ (x-2)(x+2) ¦ x² − 4 ¦ -4 + x^{2} ¦ p(x) = x**2 - 4 ¦ f(x)=x^2-4 \text{ for all } x \in \mathbb{R}
 ax+by ¦ yb + xa
 \frac{abc}{4R} ¦ \frac{a b c}{4 R} ¦ \frac{bca}{4R}
 \left\lceil\frac{n}{2}\right\rceil ¦ \lfloor (n+1)/2 \rfloor
@@ -58,7 +58,7 @@ y = 3x - 1 ¦ 3x - 1 ¦ y=-1+3x ¦ 3x - y = 1 ¦ y - 3x = -1 ¦ 3x - y - 1 = 0
 $M=2^{n}-1$ ¦ M(n) = 2^n - 1 ¦ 2^n-1
 \text{(D)} ¦ D ¦ (D) ¦ \textbf{(D)}\ 12 ¦ \text{D} ¦ \mathrm{(D)} ¦ \text{Option D} ¦ D) 12 ¦ \text{(D) Plane}
 \text{hyperbola} ¦ Hyperbola ¦ \text{a hyperbola} ¦ \textbf{Hyperbola.}
-3021_4 ¦ 3021_{4} ¦ 3021 ¦ 3021₄ ¦ 3021 \text{ (base 4)}
+3021_4 ¦ 3021_{4} ¦ 3021 ¦ 3021₄ ¦ (3021)_4 ¦ 3021 \text{ (base 4)}
 4:30 \text{ p.m.} ¦ 4:30 ¦ 4:30 PM ¦ \text{4:30 pm} ¦ 04\!:\!30
 (3,-\frac12) ¦ \left( 3, -0.5 \right) ¦ (x, y) = (3, -1/2) ¦ x = 3, y = -\frac12 ¦ y=-0.5 \text{ and } x=3
 (10,200) ¦ (10, 200) ¦ 10 < x < 200 ¦ 200 > x > 10 ¦ x \in (10,200) ¦ \{x \mid 10 < x < 200\}
@@ -71,7 +71,7 @@ $36,108$ ¦ 36^\circ, 108^\circ ¦ 108 \text{ and } 36
 2 \pm \sqrt{7} ¦ 2-\sqrt7, 2+\sqrt7 ¦ \frac{4 ± \sqrt{28}}{2} ¦ x_1 = 2+\sqrt7, x_2 = 2-\sqrt7
 1+i,1-i,-1+i,-1-i ¦ \pm 1 \pm i
 (1,-2),(-1,2) ¦ (\pm 1, \mp 2) ¦ \{(-1,2),(1,-2)\} ¦ (x,y) = (-1,2), (1,-2)
-\begin{pmatrix} 1/2 \\ 3 \end{pmatrix} ¦ \begin{bmatrix}0.5\\3\\\end{bmatrix} ¦ (1/2, 3) ¦ \langle 0.5, 3 \rangle
+\begin{pmatrix} 1/2 \\ 3 \end{pmatrix} ¦ \begin{bmatrix}0.5\\[4pt]3\\\end{bmatrix} ¦ (1/2, 3) ¦ \langle 0.5, 3 \rangle
 \begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} ¦ \frac12 \left[\begin{array}{cc} 2 & 4 \\ 6 & 8 \end{array}\right]
 x \equiv 3 \pmod{7} ¦ x\equiv3\pmod 7
 """
