@@ -81,7 +81,10 @@ def _score(path: Path) -> None:
     try:
         from math_verify import parse, verify
 
-        judges["math-verify"] = lambda text, gold: verify(parse(gold if "$" in gold else f"${gold}$"), parse(text))
+        def peer(response: str, gold: str) -> bool:
+            return verify(parse(gold if gold.startswith("$") else f"${gold}$"), parse(response))
+
+        judges["math-verify"] = peer
     except ImportError:
         print("pip install math-verify to compare with it")
     boxed = {i for i, row in enumerate(rows) if "\\boxed" in row["response"]}
