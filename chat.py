@@ -1,7 +1,6 @@
 """Text to token ids and back: the chat template, where the question starts, and which tokens end an answer."""
 
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 
 from data import Problem
@@ -9,7 +8,8 @@ from pretrained import read_json
 
 _PLAIN_TEMPLATE = "Problem: {}\n\nSolution:"  # for a model that has no chat template
 _MARK = "\ue000"  # a private-use character, to find the question in the rendered prompt
-_DAY = date(2024, 7, 26)  # Llama's template asks for the date, and a prompt must not depend on the clock
+# Llama's template asks for the date, and a prompt must not depend on the clock.
+_FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}{{ '' }}"
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,9 @@ class Chat:
             return "".join(turn["content"] + "\n\n" for turn in problem.history) + _PLAIN_TEMPLATE.format(question)
         turns = [*problem.history, {"role": "user", "content": question}]
         try:
+            template = _FIXED_DATE + self.tokenizer.get_chat_template()
             return self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, strftime_now=_DAY.strftime, **self._options
+                turns, chat_template=template, tokenize=False, add_generation_prompt=True, **self._options
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(f"{problem.source}: the model's chat template refuses this prompt: {error}") from error

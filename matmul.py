@@ -11,37 +11,17 @@ from torch import Tensor, nn
 _CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**26}  # logits held at once: within the cache, or enough to fill a GPU
 
 
-def _onednn(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T, without gradient. On the CPU, oneDNN does this layout faster than the BLAS behind F.linear."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "") if _onednn(x) else F.linear(x, weight)
-
-
-class _Product(torch.autograd.Function):
-    """Saves the master weight for the backward pass, never a bf16 copy of it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _product(x, weight.to(x.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        return grad @ weight.to(x.dtype), (grad.T @ x).to(weight.dtype)
-
-
 class Linear(nn.Linear):
     """nn.Linear on (T, C) that computes in its input's dtype."""
 
     prepared: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _Product.apply(x, self.weight) if self.prepared is None else _product(x, self.prepared)
-        return y if self.bias is None else y + self.bias.to(x.dtype)
+        weight = self.weight.to(x.dtype) if self.prepared is None else self.prepared
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        if weight.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return F.linear(x, weight, bias)
 
 
 @contextmanager
@@ -51,7 +31,8 @@ def prepared_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     try:
         for layer in layers:
             weight = layer.weight.detach().to(dtype)
-            layer.prepared = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if _onednn(weight) else weight
+            onednn = weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+            layer.prepared = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if onednn else weight
         yield
     finally:
         for layer in layers:
@@ -63,7 +44,7 @@ def _logit_chunks(hidden: Tensor, weight: Tensor, temperature: float) -> Iterato
     size = max(256, _CHUNK_LOGITS[hidden.device.type] // len(hidden) // 256 * 256)
     for start in range(0, len(weight), size):
         ids = slice(start, start + size)
-        yield ids, _product(hidden, weight[ids].to(hidden.dtype)).float().div_(temperature)
+        yield ids, F.linear(hidden, weight[ids].to(hidden.dtype)).float().div_(temperature)
 
 
 def _find_targets(targets: Tensor, ids: slice, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,13 +4,13 @@ import json
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -49,17 +49,20 @@ def find_model(name: str) -> Path:
     if Path(name).is_dir():
         read_config(Path(name))
         return Path(name)
-    with _hub_errors(name):
-        config = hf_hub_download(name, "config.json")
-    read_config(Path(config).parent)
-    with _hub_errors(name):
-        return Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, "model*.safetensors", "model.*.index.json"]))
+    read_config(_download(name, ["config.json"]))
+    return _download(name, [*_SMALL_FILES, "model*.safetensors", "model.safetensors.index.json"])
 
 
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+class _LateBar(tqdm):
+    """Stays hidden for a model that is already cached."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 2})
+
+
+def _download(name: str, patterns: list[str]) -> Path:
     try:
-        yield
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
     except HFValidationError:
         raise ValueError(f"model {name!r} is neither a folder nor a hub id (owner/name)") from None
     except RepositoryNotFoundError as error:

@@ -77,13 +77,14 @@ def joined(timeout_minutes: float) -> Iterator[Ranks]:
         torch.set_num_threads(max(1, cores // local_size))
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _die_with_launcher()
-    if size > 1:
+    ours = size > 1 and not dist.is_initialized()
+    if ours:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
     try:
         yield Ranks(rank, size, device)
     finally:
-        if size > 1:
+        if ours:
             dist.destroy_process_group()
 
 

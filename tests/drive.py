@@ -1,0 +1,31 @@
+"""Runs several commands in one launch of the ranks, and checks after every step that their weights agree."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+import eval as evaluation
+import train
+
+plain_step = train._Run.step
+
+
+def checked_step(run, step):
+    result = plain_step(run, step)
+    everyone = run.ranks.gather(torch.cat([p.detach().flatten() for p in run.decoder.parameters()]))
+    assert all(torch.equal(weights, everyone[0]) for weights in everyone)
+    held = sum(state["exp_avg"].numel() for state in run.optimizer.optim.state.values())
+    assert sum(run.ranks.gather(held)) == len(everyone[0]) > held, "Adam's state is not sharded"
+    return result
+
+
+train._Run.step = checked_step
+dist.init_process_group("gloo")
+for script, *argv in json.loads(os.environ["COMMANDS"]):
+    {"train": train, "eval": evaluation}[script].main(argv)
+dist.destroy_process_group()

@@ -1,0 +1,168 @@
+"""Stopping and resuming, and what guards a run's folder."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from tiny import ROOT, flags, log, relative_error, saved, weights, write_model
+
+import train
+from runfolder import RunFolder
+
+RUN = dict(max_steps=6, save_every=2, eval_every=3, warmup_steps=4, kl_coef=0.1, algo="dapo")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    train.main(flags(tiny, out, **RUN))
+    return out
+
+
+@pytest.fixture
+def stopped(tiny, tmp_path, monkeypatch):
+    """A run that got a signal during step 3."""
+
+    def stop(number=signal.SIGTERM):
+        plain = train._Run.step
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
+            patch.setattr(
+                train._Run, "step", lambda run, i: (i == 3 and os.kill(os.getpid(), number), plain(run, i))[1]
+            )
+            train.main(flags(tiny, tmp_path, **RUN))
+        assert exit.value.code == 128 + number and steps(tmp_path) == [2, 3]
+
+    return stop
+
+
+def steps(out):
+    return sorted(int(path.name.removeprefix("step-")) for path in (out / "checkpoints").iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_identical(out, expected):
+    assert weights(out) == weights(expected)
+    assert log(out) == log(expected) and log(out, "samples") == log(expected, "samples")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_the_same_command_finishes_bit_for_bit(tiny, tmp_path, unbroken, stopped, number):
+    stopped(number)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "reward": 9}\n{"step": 5, "rew')
+    train.main(flags(tiny, tmp_path, **RUN))
+    assert_identical(tmp_path, unbroken)
+    assert steps(tmp_path) == [4, 6]
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "manifest"])
+def test_a_damaged_checkpoint_falls_back_with_a_warning(tiny, tmp_path, unbroken, stopped, capsys, damage):
+    stopped()
+    path = tmp_path / "checkpoints/step-000003" / ("manifest.json" if damage == "manifest" else "rank-0.safetensors")
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]) if damage == "flip" else data[:20])
+    if damage == "delete":
+        path.unlink()
+    train.main(flags(tiny, tmp_path, **RUN))
+    output = capsys.readouterr().out
+    assert "step-000003 is damaged" in output and f"resuming from {tmp_path}/checkpoints/step-000002" in output
+    assert_identical(tmp_path, unbroken)
+
+
+def test_no_whole_checkpoint_or_a_newer_format_stops_and_loses_nothing(tiny, tmp_path, stopped):
+    stopped()
+    for text, message in (("{}", "no checkpoint in"), ('{"format": 2}', "upgrade")):
+        for manifest in tmp_path.glob("checkpoints/*/manifest.json"):
+            manifest.write_text(text)
+        before = contents(tmp_path)
+        with pytest.raises(SystemExit, match=message):
+            train.main(flags(tiny, tmp_path, **RUN))
+        assert contents(tmp_path) == before
+
+
+def test_a_failed_write_leaves_the_previous_checkpoints_whole(tiny, tmp_path, unbroken, stopped):
+    stopped()
+    before, limits = contents(tmp_path / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))  # a write past this fails as on a full disk
+    try:
+        with pytest.raises(SystemExit, match="could not write.*rank-0"):
+            train.main(flags(tiny, tmp_path, **RUN))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path / "checkpoints") == before
+    train.main(flags(tiny, tmp_path, **RUN))
+    assert_identical(tmp_path, unbroken)
+
+
+def test_raising_max_steps_continues_a_finished_run(tiny, tmp_path, unbroken):
+    for count in (3, 6):
+        train.main(flags(tiny, tmp_path, **RUN | dict(max_steps=count)))
+    assert_identical(tmp_path, unbroken)
+
+
+def test_a_finished_run_is_never_overwritten(tiny, tmp_path, unbroken, capsys):
+    before = contents(unbroken)
+    train.main(flags(shutil.copytree(tiny, tmp_path / "moved"), unbroken, **RUN))
+    assert "finished" in capsys.readouterr().out
+    for changes, message in [
+        (dict(lr=0.5, seed=1), "--lr was 0.001 and is now 0.5; --seed was 0"),
+        (dict(max_steps=5), "already at step 6"),
+        (dict(model=write_model(tmp_path / "other", seed=1)), "--model has other contents"),
+        (dict(data="arithmetic-validation", eval_data="arithmetic", strict=False, eval_samples=2), "--data has other"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            train.main(flags(tiny, unbroken, **RUN) + [f"--{name}={value}" for name, value in changes.items()])
+    assert contents(unbroken) == before
+
+
+def test_without_checkpoints_a_finished_run_cannot_go_on(tiny, tmp_path):
+    train.main(flags(tiny, tmp_path, save_every=0))
+    assert not (tmp_path / "checkpoints").exists()
+    with pytest.raises(SystemExit, match="no checkpoint"):
+        train.main(flags(tiny, tmp_path, save_every=0, max_steps=3))
+
+
+def test_a_run_that_failed_before_its_first_step_takes_new_settings(tiny, tmp_path):
+    with pytest.raises(SystemExit):
+        train.main(flags(tiny, tmp_path, reward=f"{ROOT}/tests/rewards.py:raises"))
+    train.main(flags(tiny, tmp_path))
+    assert len(log(tmp_path)) == 2
+
+
+def test_a_folder_in_use_or_of_something_else_is_refused(tiny, tmp_path):
+    with RunFolder(tmp_path) as other, pytest.raises(SystemExit, match="another run is using"):
+        other.claim()
+        train.main(flags(tiny, tmp_path))
+    with pytest.raises(SystemExit, match="not from a run"):
+        train.main(flags(tiny, tiny))
+
+
+def test_a_format_1_run_folder_opens_and_goes_on(tmp_path, monkeypatch):
+    """The folder was written by two ranks. It stands for what users have stored, so it is never regenerated."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "f"))
+    before, trained = log("run"), saved("run", "weight")
+    train.main(["settings.py", "--max_steps=3"])
+    assert log("run")[:-1] == before and log("run")[-1]["step"] == 3
+    assert set(saved("run", "step").tolist()) == {3} and 0 < relative_error(saved("run", "weight"), trained) < 0.01
+
+
+def test_wandb_gets_every_metric_offline(tiny, tmp_path, monkeypatch):
+    import wandb
+
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    train.main(flags(tiny, tmp_path, wandb_project="test"))
+    wandb.teardown()
+    stored = next(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert json.loads((tmp_path / "config.json").read_text())["run_id"] in stored.name
+    for row in log(tmp_path):
+        assert b"grad_norm" in stored.read_bytes() and repr(row["grad_norm"]).encode() in stored.read_bytes()

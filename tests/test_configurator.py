@@ -1,0 +1,63 @@
+import pytest
+from tiny import ROOT
+from torch.distributed.run import get_args_parser
+
+import configurator
+import eval as evaluation
+import train
+
+
+def parse(*argv):
+    return configurator.parse(vars(train), argv)
+
+
+def test_flags_beat_presets_wherever_they_stand(tmp_path):
+    (tmp_path / "a.py").write_bytes('\ufeff"""Mine."""\r\nlr = 1  # ε\r\nseed: int = 2\r\nbicc = False\r\n'.encode())
+    (tmp_path / "b.py").write_text("seed = 3\nclip_low = None")
+    values = parse("--lr", "3e-6", str(tmp_path / "a.py"), "--rcc=FALSE", str(tmp_path / "b.py"), "--cuda_graphs")
+    assert values == dict(lr=3e-6, seed=3, bicc=False, rcc=False, clip_low=None, cuda_graphs=True)
+
+
+@pytest.mark.parametrize(
+    "word, message",
+    [
+        ("--group-size=4", "did you mean --group_size"),
+        ("--temp=1", "unknown setting --temp"),
+        ("--top_p=0.9", "did you mean --eval_top_p"),
+        ("--algo=ppo", "one of grpo, drgrpo"),
+        ("--bicc=maybe", "true or false"),
+        ("--max_steps=1.5", "whole number"),
+        ("--lr=nan", "finite number"),
+        ("--lr=1+1", "finite number"),
+        ("--lr", "expected one argument"),
+        ("config/absent.py", "a preset that ships"),
+    ],
+)
+def test_mistakes_are_named(word, message):
+    with pytest.raises(ValueError, match=message):
+        parse(word)
+
+
+@pytest.mark.parametrize("text, message", [("lr = print()", ":1: a preset"), ("\nlr = =", ":2:"), ("lrr = 1", "--lr")])
+def test_a_preset_is_never_run(tmp_path, text, message):
+    (tmp_path / "p.py").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        parse(str(tmp_path / "p.py"))
+
+
+def test_shipped_presets_are_found_from_anywhere(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for path in (ROOT / "config").glob("*.py"):
+        assert parse(f"config/{path.name}") == parse(path.stem) != {}
+
+
+@pytest.mark.parametrize("script", [train, evaluation])
+def test_every_flag_has_help_and_passes_torchrun(script, capsys):
+    settings = configurator.declared(vars(script))
+    assert all(comment for _, comment in settings.values())
+    for name in settings:
+        for words in ([f"--{name}=1"], [f"--{name}", "1"]):
+            assert get_args_parser().parse_args(["train.py", *words]).training_script_args == words
+    with pytest.raises(SystemExit):
+        script.main(["--help"])
+    assert "in place of the built-in verifier" in " ".join(capsys.readouterr().out.split())

@@ -1,0 +1,124 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import CPU, END, SMOL, oracle, oracle_logp, write_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import TopPLogitsWarper
+
+import rollout
+from chat import Chat
+from data import Problem
+from pretrained import find_model, load_model
+from rollout import Sampling, sample
+
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [5], [5, 6, 30], list(range(40, 75)), [5, 6, 30]]
+KEYS = [(0, 1, i) for i in range(len(PROMPTS))]
+STOPS = {END, *range(200, 220)}
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return load_model(tiny, CPU)
+
+
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+@pytest.mark.parametrize("cache_gb", [None, 1e-4, 1e-9])
+def test_cached_logprobs_equal_a_full_pass_as_rows_come_and_go(tiny, model, cache_gb, fixed_shapes):
+    groups = sample(model, PROMPTS, KEYS, 3, Sampling(30, STOPS, 0.7, cache_gb=cache_gb, fixed_shapes=fixed_shapes))
+    theirs = oracle(tiny)
+    assert len({len(answer) for g in groups for answer in g.answers}) > 4
+    assert {finished for g in groups for finished in g.finished} == {True, False}
+    for g in groups:
+        trainer = model([g.prompt] * 3, g.answers, 0.7)
+        for i, answer in enumerate(g.answers):
+            assert torch.allclose(g.logp[i], oracle_logp(theirs, g.prompt, answer, 0.7), atol=1e-4)
+            assert torch.allclose(g.logp[i], trainer[i, : len(answer)], atol=1e-4)
+            logits = theirs(torch.tensor([g.prompt + answer])).logits[0, len(g.prompt) - 1 : -1] / 0.7
+            assert torch.allclose(g.entropy[i], torch.distributions.Categorical(logits=logits).entropy(), atol=1e-4)
+            assert not STOPS & set(answer[:-1]) and g.finished[i] == (answer[-1] in STOPS)
+            assert g.finished[i] or len(answer) == 30
+
+
+def test_draws_follow_the_key_and_not_the_batch(model):
+    sampling = Sampling(300, {END, 200})
+    together = [g.answers for g in sample(model, PROMPTS, KEYS, 4, sampling)]
+    assert together[2] != together[4] and all(len({answer[0] for answer in group}) > 1 for group in together)
+    assert together[3][:2] == sample(model, PROMPTS[3:4], KEYS[3:4], 2, sampling)[0].answers
+    for other in (replace(sampling, cache_gb=5e-4), replace(sampling, fixed_shapes=True)):
+        assert [g.answers for g in sample(model, PROMPTS[::-1], KEYS[::-1], 4, other)] == together[::-1]
+    keys = [(0, 1, 0), (1, 1, 0), (0, 2, 0), (0, 1)]
+    assert len({tuple(g.answers[0]) for g in sample(model, PROMPTS[:1] * 4, keys, 1, sampling)}) == 4
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "phi3"])
+def test_greedy_equals_generate(tmp_path, family):
+    write_model(tmp_path, family, stops=0)
+    theirs = oracle(tmp_path)
+    for g in sample(load_model(tmp_path, CPU), PROMPTS, KEYS, 1, Sampling(20, {END}, temperature=0)):
+        expected = theirs.generate(torch.tensor([g.prompt]), do_sample=False, max_new_tokens=20)
+        assert g.prompt + g.answers[0] == expected[0].tolist()
+
+
+@pytest.mark.parametrize("temperature, top_p", [(1.0, 1.0), (0.7, 1.0), (0.7, 0.6)])
+def test_frequencies_match_the_models_distribution(tiny, model, temperature, top_p):
+    n = 6000
+    group = sample(model, PROMPTS[:1], KEYS[:1], n, Sampling(1, STOPS, temperature, top_p))[0]
+    logits = oracle(tiny)(torch.tensor(PROMPTS[:1])).logits[:, -1].detach() / temperature
+    expected = n * TopPLogitsWarper(top_p)(None, logits).softmax(-1)[0]
+    counts = torch.tensor(group.answers)[:, 0].bincount(minlength=272)
+    assert not counts[expected == 0].any() and counts[expected > 12].all()
+    common = expected > 5
+    chi_square, cells = ((counts - expected)[common] ** 2 / expected[common]).sum(), common.sum()
+    assert cells > 5 and chi_square < cells + 4 * (2 * cells) ** 0.5
+
+
+def test_the_ends_of_the_unit_interval_never_pick_an_impossible_token():
+    logits = torch.tensor([[-1e4, 0.0, 0.0, -1e4]] * 2)
+    assert rollout._draw(logits, torch.tensor([2**-24, 1.0]), Sampling(1, ()))[0].tolist() == [1, 2]
+
+
+def test_one_prefill_a_prompt_and_no_work_on_finished_rows(model):
+    rows = []
+    with model.norm.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0]))):
+        groups = sample(model, [[1, 2, 3], [4, 5]], KEYS[:2], 6, Sampling(30, STOPS))
+    assert rows[0] == 5 and sum(rows[1:]) == sum(len(answer) for g in groups for answer in g.answers)
+
+
+def test_the_cache_stays_within_its_bound(model):
+    cache = rollout._Slots(model, Sampling(30, STOPS, cache_gb=1e-4), answers=500, length=50).cache
+    assert 0.8e5 < cache.nbytes <= 1e5
+
+
+def test_the_fixed_step_never_asks_the_device_for_a_value(model):
+    """Such a call would break a CUDA graph's capture."""
+    called = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            called.add(func.__name__.split(".")[0])
+            return func(*args, **(kwargs or {}))
+
+    slots = rollout._Slots(model, Sampling(5, STOPS, fixed_shapes=True), answers=4, length=16)
+    with torch.no_grad(), Watch():
+        slots._step(4, 16)
+    assert "searchsorted" in called and not called & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh"}
+
+
+def test_generation_config_gives_stop_ids_and_nothing_else(tiny, model, tmp_path):
+    path = shutil.copytree(tiny, tmp_path / "m") / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | dict(repetition_penalty=2.0, top_k=1, temperature=0.1)))
+    changed = sample(load_model(path.parent, CPU), PROMPTS, KEYS, 2, Sampling(20, Chat(path.parent).stop_ids))
+    assert [g.answers for g in changed] == [g.answers for g in sample(model, PROMPTS, KEYS, 2, Sampling(20, STOPS))]
+
+
+@pytest.mark.real_model
+def test_real_greedy_equals_generate():
+    folder = find_model(SMOL)
+    chat, theirs = Chat(folder), oracle(folder)
+    prompts = [chat.prompt(Problem(q, "")).ids for q in ("What is 3 + 4?", "Name a prime number larger than ten.")]
+    for g in sample(load_model(folder, CPU), prompts, KEYS[:2], 1, Sampling(16, chat.stop_ids, temperature=0)):
+        expected = theirs.generate(torch.tensor([g.prompt]), do_sample=False, max_new_tokens=16)
+        assert g.prompt + g.answers[0] == expected[0].tolist()

@@ -1,0 +1,170 @@
+import json
+import os
+import socket
+
+import pytest
+import torch
+from tiny import ROOT, flags, log, oracle, run, saved, write_model
+
+import configurator
+import train
+import update
+from bicc import OPENING
+from data import Problem
+from grading import Grader
+
+REWARDS = f"{ROOT}/tests/rewards.py"
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_a_tiny_model_learns_and_reports(tiny, tmp_path, capsys, on):
+    changes = dict(max_steps=25, lr=1e-2, group_size=8, max_new_tokens=2, eval_every=10, eval_samples=16)
+    train.main(flags(tiny, tmp_path, reward=f"{REWARDS}:digits", bicc=on, rcc=on, **changes))
+    scores = {row["step"]: row["eval/arithmetic/pass@1"] for row in log(tmp_path) if "eval/arithmetic/cut" in row}
+    assert list(scores) == [0, 10, 20, 25] and scores[25] > scores[0] + 0.4
+    output = capsys.readouterr().out
+    assert f"pass@1 {scores[0]:.1%} -> {scores[25]:.1%}" in output and f"model: {tmp_path}/model" in output
+    assert not torch.equal(oracle(tmp_path / "model").lm_head.weight, oracle(tiny).lm_head.weight)
+
+
+def test_the_logs_show_what_a_collapse_needs(tiny, tmp_path):
+    train.main(flags(tiny, tmp_path, warmup_steps=4, grad_clip=1e-3, max_steps=1))
+    row = json.loads((tmp_path / "metrics.jsonl").read_text())
+    names = "reward mixed length cut entropy grad_norm clip/right clip/wrong margin log_w/right log_w/wrong "
+    names += "context/tokens context/share rcc/cov rcc/gap rcc/flipped time/step time/sample time/update"
+    assert {*names.split(), "time/tokens_per_second"} <= set(row) and row["lr"] == 1e-3 / 4
+    assert row["grad_norm"] > 0.01 and 10 * saved(tmp_path, "exp_avg").norm() == pytest.approx(1e-3, rel=1e-3)
+    group = log(tmp_path, "samples")[0]
+    assert len(group["answers"]) == 4 and group["scored_after"]["right"] != group["scored_after"]["wrong"]
+    for text in group["scored_after"].values():
+        assert text.startswith("<|start|>user\n" + OPENING) and text.endswith(group["prompt"].split("\n", 1)[1])
+
+
+def test_a_bf16_checkpoint_trains_in_fp32_also_after_a_resume(tiny, tmp_path):
+    source = write_model(tmp_path / "m")
+    oracle(source).bfloat16().save_pretrained(source)
+    weights = []
+    for steps in (1, 2):
+        train.main(flags(source, tmp_path / "out", lr=1e-6, max_steps=steps))
+        assert saved(tmp_path / "out", "exp_avg_sq").dtype == torch.float32
+        weights.append(oracle(tmp_path / "out/model").lm_head.weight)
+    assert (weights[0] != weights[1]).float().mean() > 0.9
+
+
+def test_the_built_in_tasks_tuning_stays_with_it(tiny, tmp_path):
+    (tmp_path / "d.jsonl").write_text('{"question": "1+1?", "answer": 2}\n')
+    train.main(flags(tiny, tmp_path / "first"))  # in the same process, so that its settings could linger
+    train.main([f"--model={tiny}", f"--data={tmp_path}/d.jsonl", f"--out_dir={tmp_path}/out", "--max_steps=1"])
+    config, task = json.loads((tmp_path / "out/config.json").read_text()), configurator.read_preset("arithmetic")
+    assert all(config[name] != value for name, value in task.items())
+    assert (config["lr"], config["strict"], config["max_new_tokens"]) == (1e-6, True, 1024)
+
+
+def test_faults_in_the_data_are_reported(tiny, tmp_path, capsys):
+    rows = [("a?", "1"), ("b" * 400, "2"), ("c?", r"\int_0^1 f \, d\mu \oplus"), ("d?", "4")]
+    for name, part in (("train", rows), ("test", rows[3:])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(json.dumps({"problem": q, "answer": a}) for q, a in part))
+    sets = dict(data=tmp_path / "train.jsonl", eval_data=tmp_path / "test.jsonl")
+    train.main(flags(tiny, tmp_path / "out", reward="", max_prompt_tokens=300, max_new_tokens=2, **sets))
+    output = capsys.readouterr().out
+    assert "--max_prompt_tokens=300 (train.jsonl:2)" in output and "match them (train.jsonl:3)" in output
+    assert "1 of test's 1 problems are also in --data" in output
+    assert "no group is mixed" in output and "most answers are cut" in output and "raise --max_new_tokens" in output
+
+
+def test_a_cut_answer_is_wrong_unless_a_custom_reward_says_otherwise():
+    problem = Problem("q", "4")
+    assert [Grader().reward(r"\boxed{4}", finished, problem) for finished in (True, False)] == [1, 0]
+    assert Grader(f"{REWARDS}:constant").reward("", False, problem) == 0.2
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        (dict(temperature=0), "--temperature must be above 0"),
+        (dict(group_size=1), "--group_size must be 2 or more"),
+        (dict(context_share=1), "--context_share"),
+        (dict(lr=-1), "--lr"),
+        (dict(dual_clip=0.5), "--dual_clip"),
+        (dict(data="absent.jsonl"), "absent.jsonl: no such file"),
+        (dict(eval_data="gsm8"), "gsm8k"),
+        (dict(model="/absent/folder"), "neither a folder nor a hub id"),
+        (dict(model=ROOT / "tests"), "has no config.json"),
+        (dict(max_new_tokens=9000), "max_position_embeddings"),
+        (dict(max_prompt_tokens=3), "--max_prompt_tokens"),
+        (dict(out_dir=ROOT / "train.py"), "--out_dir"),
+        (dict(reward="nothing"), "file.py:function"),
+        (dict(reward="absent.py:f"), "no file absent.py"),
+        (dict(reward=f"{REWARDS}:absent"), "no function 'absent'"),
+        (dict(reward=f"{REWARDS}:raises"), r"arithmetic-train:\d+ \('What is .*KeyError: 'absent'"),
+        (dict(reward=f"{REWARDS}:returns_text"), "returned '1'"),
+        (dict(reward=f"{REWARDS}:returns_nan"), "returned nan"),
+    ],
+)
+def test_bad_input_is_named(tiny, tmp_path, changes, message):
+    with pytest.raises(SystemExit, match=message):
+        train.main(flags(tiny, tmp_path) + [f"--{name}={value}" for name, value in changes.items()])
+
+
+def test_an_unreachable_hub_gives_no_traceback(tmp_path):
+    with socket.socket() as closed:  # bound but not listening
+        closed.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path / "hf")}
+        done = run("train.py", f"--out_dir={tmp_path}/out", check=False, env=os.environ | hub)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.startswith("error: model") and "hub" in done.stderr and len(done.stderr) < 400
+
+
+@pytest.mark.parametrize(
+    "target, name, flag", [(train, "sample", "--cache_gb"), (update.Batch, "backward", "--micro_batch")]
+)
+def test_running_out_of_memory_names_the_setting(tiny, tmp_path, monkeypatch, target, name, flag):
+    monkeypatch.setattr(target, name, lambda *_: torch.empty(2**58))
+    with pytest.raises(SystemExit, match=f"out of memory.*{flag}"):
+        train.main(flags(tiny, tmp_path))
+
+
+def test_non_finite_steps_are_skipped_and_three_stop_the_run(tiny, tmp_path, monkeypatch):
+    plain, calls, weights = update.Batch.backward, [], []
+
+    def poisoned(batch, policy, *counts):
+        weights.append(policy.head.weight.clone())
+        calls.append(plain(batch, policy, *counts))
+        if len(calls) in (2, 4, 5, 6):
+            policy.norm.weight.grad[0] = torch.nan
+        return calls[-1]
+
+    monkeypatch.setattr(update.Batch, "backward", poisoned)
+    with pytest.raises(SystemExit, match="3 steps in a row"):
+        train.main(flags(tiny, tmp_path, max_steps=9, save_every=1))
+    assert [(row["skipped"], row["grad_norm"] is None) for row in log(tmp_path)] == [(x, x) for x in (0, 1, 0, 1, 1, 1)]
+    assert torch.equal(weights[1], weights[2]) and not torch.equal(weights[2], weights[3])
+    assert (
+        max((tmp_path / "checkpoints").iterdir()).name == "step-000003" and saved(tmp_path, "weight").isfinite().all()
+    )
+
+
+def test_the_example_reward_trains_on_rows_with_no_answer(tiny, tmp_path):
+    (tmp_path / "words.jsonl").write_text(run("examples/reverse_words.py").stdout)
+    spec = f"{ROOT}/examples/reverse_words.py:reward"
+    train.main(flags(tiny, tmp_path / "out", data=tmp_path / "words.jsonl", reward=spec, instruction=""))
+    assert "reverse order" in log(tmp_path / "out", "samples")[0]["prompt"]
+    problem = Problem("", "", {"words": ["a", "b"]})
+    assert [Grader(spec).reward(text, True, problem) for text in ("B, a.", "b b", "a b")] == [1, 0.2, 0]
+
+
+@pytest.mark.parametrize("preset, config", [("qwen3_4b", "Qwen3-4B-2507"), ("phi4_mini", "Phi-4-mini-instruct")])
+def test_the_papers_presets_run_on_dapo(public_data, tmp_path, preset, config):
+    from tiny import SIZES
+
+    raw = json.loads((public_data / f"model-configs/{config}.json").read_text())
+    small = SIZES | dict(hidden_size=128, num_attention_heads=1, num_key_value_heads=1, num_hidden_layers=1)
+    del small["max_position_embeddings"]
+    raw.pop("auto_map", None)
+    source, sets = write_model(tmp_path / "m", **raw | small), public_data / "benchmarks"
+    own = dict(model=source, out_dir=tmp_path / "out", max_steps=2, eval_limit=1, reward=f"{REWARDS}:coin")
+    own |= dict(data=sets / "dapo_math_17k_sample.parquet", eval_data=f"{sets}/amc23.jsonl,{sets}/aime25.jsonl")
+    train.main([f"config/{preset}.py", *(f"--{name}={value}" for name, value in own.items())])
+    rows = log(tmp_path / "out")
+    assert [row["step"] for row in rows] == [0, 1, 2] and rows[2]["eval/aime25/samples"] == 32
+    assert rows[2]["grad_norm"] > 0 and rows[2]["context/tokens"] > 0
