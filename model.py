@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from os.path import commonprefix
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -48,9 +49,21 @@ class _RMSNorm(nn.RMSNorm):
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    pairs = cos.shape[-1]
-    a, b, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+    """Rope: the halves (a, b) of each head become (a·cos - b·sin, b·cos + a·sin). `sin` holds the signs."""
+    rotated = sin.shape[-1]
+    if rotated < x.shape[-1]:
+        return torch.cat([_rotate(x[..., :rotated], cos, sin), x[..., rotated:]], dim=-1)
+    return x * cos + x.roll(rotated // 2, -1) * sin
+
+
+def _lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Keep only the inputs for the backward pass, and recompute the rest there.
+
+    Recomputation stops short of a closing matrix product, so for a norm or an activation before one it is nearly free.
+    """
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 class _Block(nn.Module):
@@ -59,8 +72,8 @@ class _Block(nn.Module):
         self.config = c
         self.attn_norm = _RMSNorm(c.width, c.norm_eps)
         self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, c.qkv_bias)
-        self.q_norm = _RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
-        self.k_norm = _RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
+        if c.qk_norm:
+            self.q_norm, self.k_norm = _RMSNorm(c.head_dim, c.norm_eps), _RMSNorm(c.head_dim, c.norm_eps)
         self.out = Linear(c.heads * c.head_dim, c.width, c.out_bias)
         self.mlp_norm = _RMSNorm(c.width, c.norm_eps)
         self.gate_up = Linear(c.width, 2 * c.mlp_width, c.mlp_bias)
@@ -68,13 +81,14 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor], dtype: torch.dtype) -> Tensor:
         c = self.config
-        qkv = self.qkv(self.attn_norm(x).to(dtype)).unflatten(1, (-1, c.head_dim))
-        q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)
-        q = _rotate(self.q_norm(q), cos, sin).to(dtype)
-        k = _rotate(self.k_norm(k), cos, sin).to(dtype)
+        qkv = _lean(lambda x: self.qkv(self.attn_norm(x).to(dtype)), x).unflatten(1, (-1, c.head_dim))
+        qk, v = qkv.split([c.heads + c.kv_heads, c.kv_heads], dim=1)
+        if c.qk_norm:
+            qk = torch.cat([self.q_norm(qk[:, : c.heads]), self.k_norm(qk[:, c.heads :])], dim=1)
+        q, k = _rotate(qk, cos, sin).to(dtype).split([c.heads, c.kv_heads], dim=1)
         x = x + self.out(attend(q, k, v).flatten(1))
-        gate, up = self.gate_up(self.mlp_norm(x).to(dtype)).chunk(2, dim=1)
-        return x + self.down(F.silu(gate) * up)
+        gate, up = _lean(lambda x: self.gate_up(self.mlp_norm(x).to(dtype)), x).chunk(2, dim=1)
+        return x + _lean(lambda gate, up: self.down(F.silu(gate) * up), gate, up)
 
 
 class Decoder(nn.Module):
@@ -96,83 +110,74 @@ class Decoder(nn.Module):
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Tokens and positions (T,) -> the head's input (T, C)."""
-        angles = positions[:, None, None] * self.rope_freqs  # (T, 1, pairs)
+        angles = positions[:, None, None] * torch.cat([-self.rope_freqs, self.rope_freqs])  # (T, 1, rotated)
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
         x = F.embedding(tokens, (self.embed or self.head).weight).float()
-        recompute = self.activation_checkpointing and torch.is_grad_enabled()
         for layer, block in enumerate(self.blocks):
             inputs = (x, cos, sin, partial(attend, layer), self.compute_dtype)
-            x = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
+            x = _lean(block, *inputs) if self.activation_checkpointing else block(*inputs)
         return self.norm(x).to(self.compute_dtype)
 
     def forward(self, prefixes: Sequence[list[int]], answers: Sequence[list[int]], temperature: float = 1.0) -> Tensor:
         """log π(answers[i][t] | prefixes[i], answers[i][:t]) as (N, longest answer), padded with zeros."""
-        tree = Tree(prefixes, self.device)
-        predictors = []  # for each answer token, the token before it
-        for node, answer in zip(tree.prefix_nodes, answers, strict=True):
-            start = len(tree.tokens)
-            tree.add(answer[:-1], node)  # the last token predicts nothing
-            predictors += [tree.last_token[node], *range(start, len(tree.tokens))]
-        hidden = self.hidden(*tree.inputs(), tree.attend)[torch.tensor(predictors, device=self.device)]
+        # An answer's last token predicts nothing, and its first is predicted by the prefix's last.
+        tree = Tree([prefix + answer[:-1] for prefix, answer in zip(prefixes, answers, strict=True)], self.device)
+        predictors = [i for path, prefix in zip(tree.paths, prefixes, strict=True) for i in path[len(prefix) - 1 :]]
+        hidden = _take(
+            self.hidden(tree.tokens, tree.positions, tree.attend), torch.tensor(predictors, device=self.device)
+        )
         targets = torch.tensor([token for answer in answers for token in answer], device=self.device)
         logp = head_logprobs(hidden, self.head.weight, targets, temperature)
         return pad_sequence(list(logp.split([len(answer) for answer in answers])), batch_first=True)
 
 
-class Tree:
-    """Runs of tokens, each continuing its parent, laid end to end so that what is shared is computed once.
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    """x[index], but with a backward pass that adds repeated rows in a fixed order, as an exact resume needs."""
+    return F.embedding(index, x.flatten(1)).unflatten(1, x.shape[1:])
 
-    The root is what all prefixes begin with, such as a system prompt. Its children are the rest of each
-    distinct prefix, and theirs are the answers.
+
+class Tree:
+    """Sequences as one row of tokens in which every shared beginning stands once.
+
+    That covers a system prompt, a group's question, each side's context, and answers that open alike. In sorted
+    order, a sequence shares the most with the one before it, and adds one run of new tokens.
     """
 
-    def __init__(self, prefixes: Sequence[list[int]], device: torch.device) -> None:
-        self.device = device
-        self.tokens: list[int] = []
-        self.last_token: list[int] = []  # per node, the index in `tokens` at which its sequence ends
-        self._positions: list[int] = []
-        self._parents: list[int | None] = []
-        self._lengths: list[int] = []
-        self._depths: list[int] = []  # a node's length with all its ancestors
-        self._causal = torch.empty(0, 0)
-        shared = list(commonprefix(prefixes))  # type: ignore[type-var]
-        root = self.add(shared, None)
-        nodes = {p: self.add(p[len(shared) :], root) for p in dict.fromkeys(map(tuple, prefixes))}
-        self.prefix_nodes = [nodes[tuple(p)] for p in prefixes]
-
-    def add(self, tokens: Sequence[int], parent: int | None) -> int:
-        start = 0 if parent is None else self._depths[parent]
-        self.tokens += tokens
-        self.last_token.append(len(self.tokens) - 1 if tokens or parent is None else self.last_token[parent])
-        self._positions += range(start, start + len(tokens))
-        self._parents.append(parent)
-        self._lengths.append(len(tokens))
-        self._depths.append(start + len(tokens))
-        return len(self._parents) - 1
-
-    def inputs(self) -> tuple[Tensor, Tensor]:
-        return torch.tensor(self.tokens, device=self.device), torch.tensor(self._positions, device=self.device)
-
-    def paths(self, x: Tensor) -> list[Tensor]:
-        """(T, K, D) -> for each node its ancestors' rows and then its own, (depth, K, D)."""
-        paths: list[Tensor] = []
-        for own, parent in zip(x.split(self._lengths), self._parents, strict=True):
-            paths.append(own if parent is None else torch.cat([paths[parent], own]))
-        return paths
+    def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        keys: list[int] = []  # each run's whole sequence, which is what it attends to
+        self.paths: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens stand in the row
+        self._runs, self._depths = [], []  # the length of each run, and of its sequence
+        before: list[int] = []
+        path: list[int] = []
+        for i, sequence in sorted(enumerate(sequences), key=lambda item: item[1]):
+            shared = len(commonprefix([before, sequence]))  # type: ignore[type-var]
+            run = sequence[shared:]
+            before, path = sequence, [*path[:shared], *range(len(tokens), len(tokens) + len(run))]
+            self.paths[i] = path
+            if run:
+                tokens += run
+                positions += range(shared, len(sequence))
+                keys += path
+                self._runs.append(len(run))
+                self._depths.append(len(sequence))
+        self.tokens, self.positions, self._keys = (torch.tensor(x, device=device) for x in (tokens, positions, keys))
+        self._masks: list[Tensor] = []
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """One attention call a node, so the cost grows with the group's size and not with its square."""
-        nodes = zip(q.split(self._lengths), self.paths(k), self.paths(v), strict=True)
-        return torch.cat([self._attend_node(*node) for node in nodes if len(node[0])])
-
-    def _attend_node(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        own, depth = len(q), len(k)
-        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+        """One attention call a run, so the cost grows with the group's size and not with its square."""
         if q.is_cuda:  # with enable_gqa, a mask can send CUDA to the kernel whose memory is quadratic
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-            y = F.scaled_dot_product_attention(q, k, v, causal_lower_right(own, depth))
-        else:  # the CPU kernel needs a real mask, so every node and layer gets a view of the same one
-            if len(self._causal) < depth:
-                self._causal = torch.full((max(self._depths),) * 2, -torch.inf, dtype=q.dtype).triu_(1)
-            y = F.scaled_dot_product_attention(q, k, v, self._causal[depth - own : depth, :depth], enable_gqa=True)
-        return y.transpose(1, 2).squeeze(0)
+        q, k, v = (x[None].transpose(1, 2) for x in (q, _take(k, self._keys), _take(v, self._keys)))
+        self._masks = self._masks or self._causal_masks(q)
+        runs = zip(q.split(self._runs, 2), k.split(self._depths, 2), v.split(self._depths, 2), self._masks, strict=True)
+        y = [F.scaled_dot_product_attention(*run, enable_gqa=q.is_cpu).transpose(1, 2) for run in runs]
+        return torch.cat(y, dim=1).squeeze(0)
+
+    def _causal_masks(self, q: Tensor) -> list[Tensor]:
+        shapes = zip(self._runs, self._depths, strict=True)
+        if q.is_cuda:  # these hold no memory: they select the flash kernel's own causal mode
+            return [causal_lower_right(run, depth) for run, depth in shapes]
+        causal = torch.full((max(self._depths),) * 2, -torch.inf, dtype=q.dtype).triu_(1)
+        return [causal[depth - run : depth, :depth] for run, depth in shapes]

@@ -90,9 +90,9 @@ def _prefill_together(model: Decoder, prompts: Sequence[list[int]]) -> list[Tens
         layers.extend([k, v])
         return tree.attend(layer, q, k, v)
 
-    model.hidden(*tree.inputs(), attend)
-    paths = tree.paths(torch.stack(layers, dim=1).unflatten(1, (-1, 2)))  # each (length, layers, 2, K, D)
-    return [paths[node].movedim(0, 3) for node in tree.prefix_nodes]
+    model.hidden(tree.tokens, tree.positions, attend)
+    kv = torch.stack(layers, dim=1).unflatten(1, (-1, 2))  # (T, layers, 2, K, D)
+    return [kv[path].movedim(0, 3) for path in tree.paths]
 
 
 def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:

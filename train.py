@@ -90,7 +90,7 @@ variance_every: int = 0  # steps between measurements of the gradient's variance
 wandb_project: str = ""  # also log to this Weights & Biases project
 
 # Memory and speed. These change results by rounding only.
-micro_batch_tokens: int = 1024  # tokens in one forward and backward pass
+micro_batch_tokens: int = 1280  # tokens in one forward and backward pass; a GPU wants more
 activation_checkpointing: bool = False  # recompute each layer in the backward pass
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
 cuda_graphs: bool = False  # replay the decode step as a CUDA graph

@@ -6,7 +6,7 @@ A rank has B groups of G answers. Per-token tensors are (B·G, L), and a row is 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
@@ -62,14 +62,14 @@ def micro_batches(
     size = 0
     for prefix, members in groupby(sorted(rows, key=prefixes.__getitem__), key=prefixes.__getitem__):
         family = list(members)
+        whole = len(prefix) + sum(len(answers[row]) for row in family)
         for row in family:
-            # A family starts in this batch only if all of it fits, since splitting it repeats its prefix.
-            first = row == family[0]
-            needed = len(prefix) + sum(len(answers[r]) for r in family) if first else len(answers[row])
-            if batch and size + needed > budget:
+            cost = len(answers[row]) + len(prefix) * (row == family[0])
+            # Splitting a family repeats its prefix, so one that can stay whole waits for the next batch.
+            if batch and size + (whole if row == family[0] and whole <= budget else cost) > budget:
                 yield batch
-                batch, size = [], 0
-            size += len(answers[row]) + (len(prefix) if first or not batch else 0)
+                batch, size, cost = [], 0, len(answers[row]) + len(prefix)
+            size += cost
             batch.append(row)
     if batch:
         yield batch
@@ -83,7 +83,7 @@ class Passes:
     old_logp: Tensor
     clipped: Tensor
     kl: Tensor
-    loss: float = field(default=0.0)
+    loss: float = 0.0
 
 
 class Batch:

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
+from torch.utils.flop_counter import FlopCounterMode
 
 from pretrained import _hub_tensors, load_model
 
@@ -42,8 +43,8 @@ def test_layers_see_each_shared_token_once_and_no_padding(tiny):
     model, seen = load_model(tiny, CPU), []
     model.blocks[0].qkv.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
     a, b = [1, 2, 3, 4, 5], [1, 2, 3, 9]
-    model([a, b, a, b], [[7] * 10, [7] * 2, [8], [8] * 5])
-    assert seen == [3 + 2 + 1 + (9 + 1 + 0 + 4)]
+    model([a, b, a, b], [[7] * 10, [7] * 2, [8], [7, 8, 8, 8, 8]])
+    assert seen == [3 + 2 + 1 + (9 + 1 + 0 + 3)]
 
 
 def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
@@ -55,3 +56,11 @@ def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
         assert {(p.dtype, p.grad.dtype) for p in model.parameters()} == {(torch.float32, torch.float32)}
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
     assert 0 < relative_error(gradients[1], gradients[0]) < 0.05
+
+
+def test_the_backward_pass_repeats_no_product_but_the_heads(tiny):
+    model = load_model(tiny, CPU)
+    with FlopCounterMode(display=False) as counter:
+        model([[1]], [[2] * 50]).sum().backward()
+    body = sum(p.numel() for p in model.blocks.parameters() if p.dim() == 2)
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 50 * (6 * body + 8 * model.head.weight.numel())

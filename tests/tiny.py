@@ -80,7 +80,7 @@ def our_logits(model, ids):
     from model import Tree
 
     tree = Tree([ids], CPU)
-    return model.head(model.hidden(*tree.inputs(), tree.attend))
+    return model.head(model.hidden(tree.tokens, tree.positions, tree.attend))
 
 
 def flags(model, out_dir, **changes):

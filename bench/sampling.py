@@ -1,0 +1,89 @@
+"""The sampler beside transformers' generate, on the same prompts and the same answer lengths.
+
+python -m bench.sampling
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import rollout
+from chat import Chat
+from data import load_problems
+from memory import keep_freed_memory
+from model import Decoder
+from pretrained import find_model, load_model
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def sample_ours(model: Decoder, prompts: list[list[int]], lengths: list[int], fixed_shapes: bool = False) -> None:
+    """Eight answers a prompt. They end at the given lengths and at no stop token, so both sides do the same work."""
+    admit, remaining = rollout._Slots.admit, iter(lengths)
+
+    def admit_with_length(slots: Any, slot: int, prompt: list[int], *rest: Any) -> None:
+        admit(slots, slot, prompt, *rest)
+        slots.limit[slot] = len(prompt) - 1 + next(remaining)
+
+    sampling = rollout.Sampling(max(lengths), (), fixed_shapes=fixed_shapes)
+    with patch.object(rollout._Slots, "admit", admit_with_length):
+        groups = rollout.sample(model, prompts, [(i,) for i in range(len(prompts))], 8, sampling)
+    assert [len(answer) for group in groups for answer in group.answers] == lengths
+
+
+def sample_theirs(model: Any, prompts: list[list[int]], lengths: list[int]) -> None:
+    width = max(map(len, prompts))
+    ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    ends = width + torch.tensor(lengths, device=model.device)
+    out = model.generate(
+        ids.clamp(min=0),
+        attention_mask=(ids >= 0).long(),
+        do_sample=True,
+        top_k=0,
+        num_return_sequences=8,
+        max_new_tokens=max(lengths),
+        eos_token_id=[],
+        pad_token_id=0,
+        stopping_criteria=[lambda ids, scores, **_: ids.shape[1] >= ends],
+    )
+    assert out.shape == (len(lengths), width + max(lengths))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gsm8k", default="gsm8k", help="the long work's problems: a name or a file")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    keep_freed_memory()
+    source = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chat, ours = Chat(source), load_model(source, torch.device("cpu"))
+    theirs = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    short, long = ([chat.prompt(p).ids for p in load_problems(data)[:4]] for data in ("arithmetic", args.gsm8k))
+    tenfold = torch.linspace(12, 128, 32).round().long().view(8, 4).T.flatten().tolist()
+    sample_ours(ours, long, [2] * 32)
+    sample_theirs(theirs, long, [2] * 32)
+
+    def compare(name: str, prompts: list[list[int]], lengths: list[int]) -> None:
+        actions = (lambda: sample_theirs(theirs, prompts, lengths), lambda: sample_ours(ours, prompts, lengths))
+        a, b = map(median, zip(*([seconds(action) for action in actions] for _ in range(args.repeats)), strict=True))
+        print(f"{name:28} generate {a:5.1f} s   ours {b:5.1f} s   {a / b:.2f} times as fast")
+
+    compare("short, 24 tokens", short, [24] * 32)
+    compare("long, 128 tokens", long, [128] * 32)
+    compare("long, evenly from 12 to 128", long, tenfold)
+
+
+if __name__ == "__main__":
+    main()

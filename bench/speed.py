@@ -1,0 +1,85 @@
+"""TRL's GRPOTrainer and train.py in turn, on the same work, on the CPU.
+
+    python -m bench.speed
+
+TRL first gets one trial step with each of its settings, and then runs with the fastest.
+"""
+
+import argparse
+import time
+from statistics import fmean
+
+import torch
+
+from bench.measure import COIN, Run, measure
+from chat import Chat
+from data import load_problems, pick
+from model import Decoder
+from pretrained import find_model, read_config
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _floor(data: str, steps: int, length: float) -> float:
+    """Seconds for a plain GRPO step's matrix products alone, at the best rate that this machine reaches now.
+
+    A weight costs 2 FLOP a token in sampling and 6 in the update. Each group's prompt is counted once.
+    """
+    a, rates = torch.randn(1536, 1536), []
+    for _ in range(20):
+        start = time.perf_counter()
+        torch.mm(a, a)
+        rates.append(2 * 1536**3 / (time.perf_counter() - start))
+    source, problems = find_model(_MODEL), load_problems(data, report=lambda _: None)
+    chat = Chat(source)
+    prompt = fmean(len(chat.prompt(problems[pick(len(problems), (0, 0), i)]).ids) for i in range(4 * steps))
+    with torch.device("meta"):
+        model = Decoder(read_config(source))
+    body = sum(p.numel() for p in model.blocks.parameters())
+    return 8 * (4 * prompt * body + 32 * length * (body + model.head.weight.numel())) / max(rates)
+
+
+def _best_trl(work: list[str], micro_batches: list[int]) -> list[str]:
+    """One setting at a time: the micro-batch, then glibc's default allocator, then continuous batching."""
+    best, fastest = {"micro_batch": 0, "keep_memory": 1, "continuous": 0}, 43200.0
+    for change in [*({"micro_batch": size} for size in micro_batches), {"keep_memory": 0}, {"continuous": 1}]:
+        flags = [f"--{name}={value}" for name, value in (best | change).items()]
+        run = measure("-m", "bench.peer", *work, *flags, "--max_steps=1", timeout=fastest + 25)
+        seconds = run.median("time/step") if run.rows else float("inf")
+        print(f"  TRL trial {' '.join(flags)}: {f'{seconds:.1f} s' if run.rows else 'slower'}, {run.peak_gb:.1f} GB")
+        if seconds < fastest:
+            best, fastest = best | change, seconds
+    return [f"--{name}={value}" for name, value in best.items()]
+
+
+def _compare(name: str, data: str, new_tokens: int, micro_batches: list[int], steps: int) -> None:
+    print(f"{name}: 4 prompts x 8 answers, {new_tokens} new tokens")
+    work = [f"--model={_MODEL}", f"--data={data}", f"--max_new_tokens={new_tokens}", "--prompts_per_step=4"]
+    trl = _best_trl(work, micro_batches)
+    work.append(f"--max_steps={steps + 1}")
+    ours = ["train.py", *work, *COIN, "--lr=1e-6", "--warmup_steps=10"]
+    plain = measure(*ours, "--bicc=false", "--rcc=false")
+    runs: dict[str, Run] = {"TRL, GRPO": measure("-m", "bench.peer", *work, *trl), "ours, GRPO": plain}
+    runs["ours, BiCC + RCC"] = measure(*ours)
+    floor = _floor(data, steps + 1, plain.median("length"))
+    print(f"  TRL ran with {' '.join(trl)}; the floor is {floor:.1f} s")
+    print(f"  {'':17} step s  sample  update  length  peak GB  speed-up  x floor  steps")
+    for label, run in runs.items():
+        step, sample, update, length = map(run.median, ("time/step", "time/sample", "time/update", "length"))
+        speed_up = runs["TRL, GRPO"].median("time/step") / step
+        print(
+            f"  {label:17}{step:7.1f}{sample:8.1f}{update:8.1f}{length:8.1f}{run.peak_gb:9.2f}{speed_up:10.2f}"
+            f"{step / floor:9.1f}  {[round(row['time/step'], 1) for row in run.rows]}"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gsm8k", default="gsm8k", help="the long work's problems: a name or a file")
+    parser.add_argument("--only", choices=["short", "long"])
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
+    args = parser.parse_args()
+    if args.only != "long":
+        _compare("short", "arithmetic", 24, [32, 16, 8], args.steps)
+    if args.only != "short":
+        _compare("long", args.gsm8k, 128, [4, 8, 2], args.steps)

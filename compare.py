@@ -1,0 +1,177 @@
+"""Train several arms over several seeds, and report which is better.
+
+    python compare.py --arms="grpo: --bicc=false --rcc=false; both:" --seeds=0,1,2
+    python compare.py --runs=out/a,out/b     only report on runs that exist
+    python compare.py --runs=out/a           one run's dashboard
+
+A seed gives every arm the same problems and random numbers, so differences are paired. Repeating a command resumes.
+"""
+
+import glob
+import json
+import math
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from statistics import fmean, stdev
+
+import configurator
+import plots
+from checkpoint import write_json
+from runfolder import read_log
+
+arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
+common: str = ""  # presets and flags of train.py for every arm
+seeds: str = "0,1,2,3,4"  # comma-separated
+ranks: int = 1  # processes of each run
+runs: str = ""  # comma-separated run folders or patterns: report on these, and train nothing
+metric: str = ""  # a name in metrics.jsonl; by default every evaluation's pass@1, or else the reward
+out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the plots
+
+_TRAIN = Path(__file__).with_name("train.py")
+_Logs = dict[str, dict[int, list[dict[str, float]]]]  # arm -> seed -> metrics.jsonl
+
+
+@cache
+def _t_quantile(df: int) -> float:
+    """The t with P(|T| < t) = 0.95. With t = √df·tan(a), the density of the angle a is proportional to cos(a)^(df-1)."""
+    step = math.pi / 2 / 20000
+    mass = 0.95 * math.sqrt(math.pi) / 2 * math.exp(math.lgamma(df / 2) - math.lgamma((df + 1) / 2))
+    angle = 0.0
+    while (slab := math.cos(angle + step / 2) ** (df - 1) * step) < mass:
+        angle, mass = angle + step, mass - slab
+    return math.sqrt(df) * math.tan(angle + step * mass / slab)
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    """The mean, and the half-width of its 95% Student interval (NaN for one value)."""
+    n = len(values)
+    return fmean(values), _t_quantile(n - 1) * stdev(values) / math.sqrt(n) if n > 1 else math.nan
+
+
+def _parse_arms() -> dict[str, list[str]]:
+    """Every arm's arguments, checked against train.py's settings before any run starts."""
+    trainer, parsed = runpy.run_path(str(_TRAIN)), {}
+    for arm in filter(str.strip, re.split(r"[;\n]", arms)):
+        name, colon, flags = map(str.strip, arm.partition(":"))
+        if not colon or not re.fullmatch(r"\w[\w.+=-]*", name) or name in parsed:
+            raise ValueError(f"--arms must be `name: flags; name: flags` with distinct plain names, not {arm!r}")
+        parsed[name] = shlex.split(common) + shlex.split(flags)
+        try:
+            configurator.parse(trainer, parsed[name])
+        except ValueError as error:
+            raise ValueError(f"arm {name}: {error}") from None
+    if not parsed:
+        raise ValueError("--arms names no arm")
+    return parsed
+
+
+def _train_all() -> list[Path]:
+    if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", seeds):
+        raise ValueError(f"--seeds must be whole numbers with commas between, not {seeds!r}")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    commands, folders = _parse_arms(), []
+    for seed in dict.fromkeys(map(int, seeds.split(","))):  # seeds first, so a study cut short still has whole pairs
+        for name, flags in commands.items():
+            folders.append(Path(out_dir, name, f"seed{seed}"))
+            print(f"== {name}, seed {seed}", flush=True)
+            command = [sys.executable, *torchrun, str(_TRAIN), *flags, f"--seed={seed}", f"--out_dir={folders[-1]}"]
+            if subprocess.run(command).returncode:
+                raise ValueError(f"arm {name} stopped on seed {seed}; repeat the command to resume")
+    return folders
+
+
+def _find_runs() -> list[Path]:
+    folders = []
+    for pattern in map(str.strip, runs.split(",")):
+        matches = [pattern] if Path(pattern).is_dir() else sorted(glob.glob(pattern))
+        if not (found := [Path(match) for match in matches if Path(match, "metrics.jsonl").is_file()]):
+            raise ValueError(f"--runs: {pattern} is not a run folder with a metrics.jsonl")
+        folders += found
+    return folders
+
+
+def _read(folders: list[Path]) -> _Logs:
+    """Runs whose settings differ only in the seed are one arm."""
+    logs: _Logs = defaultdict(dict)
+    names: dict[str, str] = {}
+    for folder in map(Path.resolve, folders):
+        config = json.loads((folder / "config.json").read_bytes())
+        in_study = re.fullmatch(r"seed\d+", folder.name)
+        name = folder.parent.name if in_study else folder.name
+        settings = repr({k: v for k, v in config.items() if k not in ("seed", "out_dir", "run_id")})
+        name = names.setdefault(settings + name * bool(in_study), str(folder) if name in names.values() else name)
+        name = str(folder) if config["seed"] in logs[name] else name
+        logs[name][config["seed"]] = read_log(folder / "metrics.jsonl")
+    return logs
+
+
+def _series(rows: list[dict[str, float]], key: str) -> dict[float, tuple[float, float]]:
+    """Step -> (minutes of training so far, value)."""
+    minutes, series = 0.0, {}
+    for row in rows:
+        minutes += row.get("time/step", 0) / 60
+        if row.get(key) is not None:
+            series[row["step"]] = minutes, row[key]
+    return series
+
+
+def _report(logs: _Logs, key: str) -> dict[str, object]:
+    series = {arm: {seed: _series(rows, key) for seed, rows in part.items()} for arm, part in logs.items()}
+    shared = set.intersection(*(set(run) for part in series.values() for run in part.values()))
+    if not shared:
+        raise ValueError(f"there is no step at which every run has logged {key}; choose another --metric")
+    step = max(shared)
+    final = {arm: {seed: run[step][1] for seed, run in part.items()} for arm, part in series.items()}
+    first = next(iter(final))
+
+    def cell(values: list[float], sign: str = "") -> str:
+        mean, half = interval(values)
+        return f"{mean:{sign}.4f}" + (f" ± {half:.4f}" if len(values) > 1 else "")
+
+    width = max(map(len, [*final, "arm"]))
+    print(f"\n{key} at step {step}\n{'arm':{width}}  seeds  {'mean ± 95%':18} paired difference from {first}")
+    for arm, values in final.items():
+        pairs = [value - final[first][seed] for seed, value in values.items() if seed in final[first]]
+        difference = cell(pairs, "+") if pairs and arm != first else ""
+        print(f"{arm:{width}}  {len(values):5}  {cell(list(values.values())):18} {difference}")
+
+    curves = {
+        arm: [
+            (s, fmean(run[s][0] for run in part.values()), *interval([run[s][1] for run in part.values()]))
+            for s in sorted(shared)
+        ]
+        for arm, part in series.items()
+    }
+    plots.curves(curves, key, Path(out_dir, re.sub(r"[^\w@-]+", "_", key) + ".png"))
+    return {"step": step, "by_arm_and_seed": final}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with (
+        configurator.short_errors(ValueError, OSError),
+        configurator.applied(globals(), configurator.parse(globals(), argv)) as settings,
+    ):
+        configurator.require(settings, "ranks", lambda x: x > 0, "above 0")
+        plots.require_matplotlib()
+        folders = _find_runs() if runs else _train_all()
+        logs = _read(folders)
+        rows = next(iter(next(iter(logs.values())).values()))
+        Path(out_dir).mkdir(parents=True, exist_ok=True)
+        if len(folders) == 1:
+            plots.dashboard(rows, Path(out_dir, "dashboard.png"))
+        else:
+            scores = sorted({key for row in rows for key in row if key.endswith("/pass@1")})
+            keys = [metric] if metric else scores or ["reward"]
+            write_json(Path(out_dir, "results.json"), {key: _report(logs, key) for key in keys})
+        print(f"\nwritten to {out_dir}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+import json
+import shlex
+
+import pytest
+from tiny import flags, log
+
+import compare
+
+
+@pytest.mark.parametrize("df, t", [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
+def test_t_quantiles_equal_the_tables(df, t):
+    assert compare._t_quantile(df) == pytest.approx(t, abs=1e-3)
+
+
+def write_run(folder, seed, lr, scores):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"seed": seed, "lr": lr, "out_dir": str(folder)}))
+    rows = [{"step": i, "time/step": 1, "eval/$x_$/pass@1": score} for i, score in enumerate(scores)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 9, "half')
+
+
+def test_existing_runs_are_grouped_and_paired_at_their_last_shared_step(tmp_path, capsys):
+    for seed, score in enumerate([0.1, 0.5, 0.9]):
+        write_run(tmp_path / f"a{seed}", seed, 1, [0, score, 7])
+        write_run(tmp_path / f"b{2 - seed}", seed, 2, [0, score + 0.01 * (seed + 1)])
+    compare.main([f"--runs={tmp_path}/a*,{tmp_path}/b*", f"--out_dir={tmp_path}/out"])
+    output = capsys.readouterr().out
+    assert "at step 1" in output and "0.5000 ± 0.9937" in output and "+0.0200 ± 0.0248" in output
+    results = json.loads((tmp_path / "out/results.json").read_text())["eval/$x_$/pass@1"]
+    assert results["by_arm_and_seed"]["a0"] == {"0": 0.1, "1": 0.5, "2": 0.9}
+    assert next((tmp_path / "out").glob("*.png")).read_bytes().startswith(b"\x89PNG")
+
+
+def test_arms_train_on_the_same_problems_and_one_run_gets_a_dashboard(tiny, tmp_path):
+    common = shlex.join(flags(tiny, "unused", eval_every=2, sample_groups=4))
+    arms = "grpo: --bicc=false --rcc=false; both:"
+    compare.main([f"--common={common}", f"--arms={arms}", "--seeds=3", f"--out_dir={tmp_path}"])
+    a, b = (tmp_path / arm / "seed3" for arm in ("grpo", "both"))
+    assert {(r["step"], r["source"]) for r in log(a, "samples")} == {
+        (r["step"], r["source"]) for r in log(b, "samples")
+    }
+    assert "rcc/cov" in log(b)[-1] and "rcc/cov" not in log(a)[-1]
+    results = json.loads((tmp_path / "results.json").read_text())["eval/arithmetic/pass@1"]
+    assert results["by_arm_and_seed"]["both"] == {"3": log(b)[-1]["eval/arithmetic/pass@1"]}
+    compare.main([f"--runs={a}", f"--out_dir={tmp_path}"])
+    assert (tmp_path / "dashboard.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "word, message",
+    [
+        ("--arms=a: --lr=1; b: --bic=false", "arm b: unknown setting --bic"),
+        ("--arms=--lr=1", "name: flags"),
+        ("--arms=a:; a:", "distinct"),
+        ("--seeds=1-3", "--seeds"),
+        ("--runs=absent", "not a run folder"),
+    ],
+)
+def test_bad_input_is_named_before_any_run(tmp_path, word, message):
+    with pytest.raises(SystemExit, match=message):
+        compare.main([word, f"--out_dir={tmp_path}"])
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,30 @@
+"""The wheel, used from a folder that has a model.py of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from tiny import ROOT, flags, launcher, log
+
+
+def test_the_wheel_claims_one_name_and_runs_anywhere(tiny, tmp_path):
+    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__"))
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=source, check=True)
+    wheel = next(source.glob("dist/*.whl"))
+    names = zipfile.ZipFile(wheel).namelist()
+    shipped = {f"bicc_rcc/{path.relative_to(ROOT)}" for path in (*ROOT.glob("*.py"), *ROOT.glob("config/*.py"))}
+    assert {name for name in names if ".dist-info/" not in name} == shipped
+    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel], check=True)
+
+    work.mkdir()
+    for name in ("model.py", "data.py", "train.py"):
+        (work / name).write_text("raise SystemExit('the wrong file was imported')")
+    there = dict(cwd=work, env=os.environ | {"PYTHONPATH": str(site)}, check=True, timeout=200)
+    subprocess.run([*launcher(2), "-m", "bicc_rcc", "train", "config/arithmetic.py", *flags(tiny, "out")], **there)
+    subprocess.run([site / "bin/bicc-rcc", "eval", "--model=out/model", "--limit=3"], **there)
+    subprocess.run([sys.executable, "-c", "import bicc_rcc.rcc, bicc_rcc.bicc, bicc_rcc.reward"], **there)
+    assert len(log(work / "out")) == 2 and json.loads((work / "eval.json").read_text())["arithmetic"]["problems"] == 3
