@@ -99,6 +99,10 @@ def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: R
         for kind, tensor in {"weight": p, **local.state.get(p, {})}.items()
     }
 
+    def clear_leftovers() -> None:
+        for path in (shards, *root.glob(".step-*")):
+            _remove(path)
+
     def write_shard() -> tuple[str, int]:
         shards.mkdir(parents=True, exist_ok=True)
         path = shards / f"rank-{ranks.rank}.safetensors"
@@ -113,11 +117,11 @@ def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: R
         for old in [path for saved, path in _folders(root).items() if saved <= step][:-keep]:
             shutil.rmtree(old.rename(shards))  # renamed first, so that a kill leaves no half of one
 
-    ranks.first(lambda: [_remove(leftover) for leftover in root.glob(".s*")])
+    ranks.first(clear_leftovers)
     try:
         checksums = dict(ranks.each(write_shard))
     except OSError:
-        ranks.first(lambda: _remove(shards))  # on a full disk, give the space back
+        ranks.first(clear_leftovers)  # on a full disk, give the space back
         raise
     ranks.first(publish)
 

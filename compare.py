@@ -13,6 +13,7 @@ import math
 import re
 import runpy
 import shlex
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -40,7 +41,7 @@ _Logs = dict[str, dict[int, list[dict[str, float]]]]  # arm -> seed -> metrics.j
 
 @cache
 def _t_quantile(df: int) -> float:
-    """The t with P(|T| < t) = 0.95. With t = √df·tan(a), the density of the angle a is proportional to cos(a)^(df-1)."""
+    """The t with P(|T| < t) = 0.95. With t = √df·tan(a), the angle's density is proportional to cos(a)^(df-1)."""
     step = math.pi / 2 / 20000
     mass = 0.95 * math.sqrt(math.pi) / 2 * math.exp(math.lgamma(df / 2) - math.lgamma((df + 1) / 2))
     angle = 0.0
@@ -49,7 +50,7 @@ def _t_quantile(df: int) -> float:
     return math.sqrt(df) * math.tan(angle + step * mass / slab)
 
 
-def interval(values: Sequence[float]) -> tuple[float, float]:
+def _interval(values: Sequence[float]) -> tuple[float, float]:
     """The mean, and the half-width of its 95% Student interval (NaN for one value)."""
     n = len(values)
     return fmean(values), _t_quantile(n - 1) * stdev(values) / math.sqrt(n) if n > 1 else math.nan
@@ -64,12 +65,24 @@ def _parse_arms() -> dict[str, list[str]]:
             raise ValueError(f"--arms must be `name: flags; name: flags` with distinct plain names, not {arm!r}")
         parsed[name] = shlex.split(common) + shlex.split(flags)
         try:
-            configurator.parse(trainer, parsed[name])
+            with configurator.applied(trainer, configurator.parse(trainer, parsed[name])) as settings:
+                trainer["_check"](settings)
         except ValueError as error:
             raise ValueError(f"arm {name}: {error}") from None
     if not parsed:
         raise ValueError("--arms names no arm")
     return parsed
+
+
+def _wait_for(command: list[str]) -> int:
+    """A signal lets the trainer save and stop. The terminal sends it Ctrl-C; SIGTERM is passed on."""
+    with subprocess.Popen(command) as child:
+        handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: child.terminate()}
+        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+        child.wait()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return child.returncode
 
 
 def _train_all() -> list[Path]:
@@ -82,8 +95,8 @@ def _train_all() -> list[Path]:
             folders.append(Path(out_dir, name, f"seed{seed}"))
             print(f"== {name}, seed {seed}", flush=True)
             command = [sys.executable, *torchrun, str(_TRAIN), *flags, f"--seed={seed}", f"--out_dir={folders[-1]}"]
-            if subprocess.run(command).returncode:
-                raise ValueError(f"arm {name} stopped on seed {seed}; repeat the command to resume")
+            if _wait_for(command):
+                raise ValueError(f"arm {name} stopped on seed {seed}; repeating the command resumes it")
     return folders
 
 
@@ -98,7 +111,7 @@ def _find_runs() -> list[Path]:
 
 
 def _read(folders: list[Path]) -> _Logs:
-    """Runs whose settings differ only in the seed are one arm."""
+    """An arm is the seed<n> folders of one parent, or runs whose settings differ only in the seed."""
     logs: _Logs = defaultdict(dict)
     names: dict[str, str] = {}
     for folder in map(Path.resolve, folders):
@@ -106,7 +119,8 @@ def _read(folders: list[Path]) -> _Logs:
         in_study = re.fullmatch(r"seed\d+", folder.name)
         name = folder.parent.name if in_study else folder.name
         settings = repr({k: v for k, v in config.items() if k not in ("seed", "out_dir", "run_id")})
-        name = names.setdefault(settings + name * bool(in_study), str(folder) if name in names.values() else name)
+        arm = str(folder.parent) if in_study else settings
+        name = names.setdefault(arm, str(folder) if name in names.values() else name)
         name = str(folder) if config["seed"] in logs[name] else name
         logs[name][config["seed"]] = read_log(folder / "metrics.jsonl")
     return logs
@@ -132,7 +146,7 @@ def _report(logs: _Logs, key: str) -> dict[str, object]:
     first = next(iter(final))
 
     def cell(values: list[float], sign: str = "") -> str:
-        mean, half = interval(values)
+        mean, half = _interval(values)
         return f"{mean:{sign}.4f}" + (f" ± {half:.4f}" if len(values) > 1 else "")
 
     width = max(map(len, [*final, "arm"]))
@@ -144,7 +158,7 @@ def _report(logs: _Logs, key: str) -> dict[str, object]:
 
     curves = {
         arm: [
-            (s, fmean(run[s][0] for run in part.values()), *interval([run[s][1] for run in part.values()]))
+            (s, fmean(run[s][0] for run in part.values()), *_interval([run[s][1] for run in part.values()]))
             for s in sorted(shared)
         ]
         for arm, part in series.items()

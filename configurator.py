@@ -9,6 +9,7 @@ import argparse
 import ast
 import difflib
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,9 +32,11 @@ def short_errors(*kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         raise SystemExit(f"error: {error}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
 
 
-def declared(script: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+def _declared(script: dict[str, Any]) -> dict[str, tuple[Any, str]]:
     """The type and help of each setting in a script's globals()."""
     source = Path(script["__file__"]).read_text(encoding="utf-8")
     lines, settings = source.split("\n"), {}
@@ -59,8 +62,8 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
             return _BOOLEANS[text.lower()]
     elif kind is str:
         expected = "text"
-        if isinstance(value, str):
-            return value
+        if isinstance(value, str):  # a shell leaves the ~ in --flag=~/x alone
+            return ",".join(os.path.expanduser(part) if part.startswith("~/") else part for part in value.split(","))
     else:
         expected = "a whole number" if kind is int else "a finite number"
         try:
@@ -103,9 +106,14 @@ def read_preset(name: str) -> dict[str, Any]:
     return values
 
 
+def built_in_task() -> dict[str, Any]:
+    """The settings that go with --data=arithmetic."""
+    return read_preset(str(_PRESETS / "arithmetic.py"))
+
+
 def parse(script: dict[str, Any], argv: Sequence[str] | None = None) -> dict[str, Any]:
     """The settings that the command line changes."""
-    settings = declared(script)
+    settings = _declared(script)
     parser = _Parser(
         description=script["__doc__"], allow_abbrev=False, usage="%(prog)s [preset ...] [--name=value ...]"
     )
@@ -138,7 +146,7 @@ def parse(script: dict[str, Any], argv: Sequence[str] | None = None) -> dict[str
 @contextmanager
 def applied(script: dict[str, Any], values: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Set a script's globals for one run, and yield all its settings. The defaults return afterwards."""
-    defaults = {name: script[name] for name in declared(script)}
+    defaults = {name: script[name] for name in _declared(script)}
     script.update(values)
     try:
         yield defaults | values

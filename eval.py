@@ -21,7 +21,7 @@ from chat import Chat, Prompt
 from checkpoint import atomic, write_json
 from data import INSTRUCTION, Problem
 from grading import RIGHT, Grader, RewardError
-from memory import keep_freed_memory, out_of_memory_advice
+from memory import out_of_memory_advice, tune_allocator
 from model import Decoder
 from pretrained import find_model, load_model
 from problems import load_benchmarks
@@ -44,7 +44,7 @@ seed: int = 0  # of the draws
 reward: str = ""  # file.py:function, in place of the built-in verifier
 strict: bool = True  # false also accepts an unmarked closing number or formula
 out: str = "eval.json"  # the scores; the responses go beside it, as eval.responses.jsonl
-rescore: str = ""  # grade this file of responses again, without a model
+rescore: str = ""  # grade this file of responses again, without a model; --out is then <name>.rescored.json
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
 cuda_graphs: bool = False  # replay the decode step as a CUDA graph
 timeout_minutes: float = 240.0  # how long a rank waits for the others
@@ -166,11 +166,18 @@ def _save(results: dict[str, list[_Record]]) -> dict[str, dict[str, float]]:
     return scores
 
 
+def _check_out() -> None:
+    scores, inputs = Path(out), {os.path.realpath(name.strip()) for name in (rescore, data, *data.split(","))}
+    scores.parent.mkdir(parents=True, exist_ok=True)
+    if (scores.exists() and not scores.is_file()) or not os.access(scores.parent, os.W_OK):
+        raise ValueError(f"--out={out} must be a file that can be written")
+    if clash := inputs & {os.path.realpath(path) for path in (scores, scores.with_suffix(".responses.jsonl"))}:
+        raise ValueError(f"--out={out} would overwrite the input {clash.pop()}; choose another --out")
+
+
 def _run(settings: dict[str, Any], ranks: Ranks) -> None:
     grader = Grader(reward, strict)
-    Path(out).parent.mkdir(parents=True, exist_ok=True)
-    if Path(out).is_dir() or not os.access(Path(out).parent, os.W_OK) or Path(out).resolve() == Path(rescore).resolve():
-        raise ValueError(f"--out={out} must be a file that can be written, and not the one given to --rescore")
+    _check_out()
     if rescore:
         scores = ranks.first(lambda: _save(_rescored(Path(rescore), grader)))
     else:
@@ -195,8 +202,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     with configurator.short_errors(ValueError, OSError, MemoryError, RewardError):
         chosen = configurator.parse(globals(), argv)
         if chosen.get("data", data) in ("arithmetic", "arithmetic-validation") and "rescore" not in chosen:
-            task = configurator.read_preset("config/arithmetic.py")  # score the built-in task as training does
+            task = configurator.built_in_task()  # score the built-in task as training does
             chosen = {name: task[name] for name in ("max_new_tokens", "strict")} | chosen
+        if chosen.get("rescore"):  # beside its input, which stays as it is
+            chosen.setdefault(
+                "out", chosen["rescore"].removesuffix(".jsonl").removesuffix(".responses") + ".rescored.json"
+            )
         with configurator.applied(globals(), chosen) as settings:
             configurator.require(
                 settings, "samples max_new_tokens cache_gb timeout_minutes", lambda x: x > 0, "above 0"
@@ -204,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             configurator.require(settings, "limit temperature seed", lambda x: x >= 0, "0 or more")
             configurator.require(settings, "top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
             configurator.require(settings, "model data out", lambda x: x.strip(", "), "given")
-            keep_freed_memory()
+            tune_allocator()
             with joined(timeout_minutes) as ranks:
                 _run(settings, ranks)
 

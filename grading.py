@@ -38,7 +38,8 @@ class Graded:
 class Grader:
     def __init__(self, spec: str = "", strict: bool = True) -> None:
         """`spec` is file.py:function, or empty for the built-in verifier."""
-        self.spec, self.strict = spec, strict
+        self._spec, self.strict = spec, strict
+        self.file = Path(spec.rpartition(":")[0]) if spec else None
         self._custom = _load_function(spec) if spec else None
 
     def reward(self, response: str, finished: bool, problem: Problem) -> float:
@@ -51,7 +52,7 @@ class Grader:
             return float(value)
         except Exception as error:
             where = f"{problem.source} ({problem.question[:80]!r})"
-            raise RewardError(f"--reward={self.spec} failed on {where}: {type(error).__name__}: {error}") from error
+            raise RewardError(f"--reward={self._spec} failed on {where}: {type(error).__name__}: {error}") from error
 
     def grade(self, chat: Chat, prompt: Prompt, group: Group) -> Graded:
         responses = [chat.response(prompt, answer) for answer in group.answers]

@@ -1,6 +1,7 @@
 """How the process treats memory: keeping what it has freed, and saying what to change when it runs out."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,12 @@ from contextlib import contextmanager
 import torch
 
 
-def keep_freed_memory() -> None:
-    """glibc hands each large block back to the system, and the next tensor then pays a page fault per 4 KB."""
-    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
+def tune_allocator() -> None:
+    """Call this before the first tensor is made."""
+    if torch.cuda.is_available():  # the KV cache comes and goes every step, and must not leave holes
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    elif platform.libc_ver()[0] == "glibc":
+        # By default each large block goes back to the system, and the next tensor pays a page fault per 4 KB.
         m_trim_threshold, m_mmap_max = -1, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(m_trim_threshold, -1)

@@ -1,6 +1,6 @@
 """What a step reports: its numbers, a few whole groups, and advice when it cannot be learning."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
@@ -97,18 +97,27 @@ def sample_rows(step: int, batch: Batch, chat: Chat, count: int) -> Iterator[dic
         }
 
 
-def advice(recent: Sequence[dict[str, float]]) -> list[str]:
-    """Warnings from the last few steps' metrics."""
-    right, mixed, cut = (fmean(row[name] for row in recent) for name in ("right", "mixed", "cut"))
-    warnings = []
-    if cut > 0.5:
-        warnings.append("most answers are cut at the token limit; if that lasts, raise --max_new_tokens")
-    if mixed == 0:
-        remedy = (
-            "the problems are too easy: use harder --data, or raise --temperature or --group_size"
-            if right > 0.5
-            else "raise --max_new_tokens or --group_size, use easier --data, or pass --strict=false if the answers "
-            "in samples.jsonl are right but unmarked"
-        )
-        warnings.append(f"no group is mixed (has both right and wrong answers), so there is no contrast; {remedy}")
-    return warnings
+class Advisor:
+    """Warns of a run that cannot be learning: from the last five steps, and once for each cause."""
+
+    def __init__(self) -> None:
+        self._recent: deque[dict[str, float]] = deque(maxlen=5)
+        self._said: set[str] = set()
+
+    def warnings(self, metrics: dict[str, float], last: bool) -> list[str]:
+        self._recent.append(metrics)
+        right, mixed, cut = (fmean(row[name] for row in self._recent) for name in ("right", "mixed", "cut"))
+        enough, found = last or len(self._recent) == self._recent.maxlen, []
+        if enough and cut > 0.5:
+            found.append("most answers are cut at the token limit; if that lasts, raise --max_new_tokens")
+        if enough and mixed == 0:
+            remedy = (
+                "the problems are too easy: use harder --data, or raise --temperature or --group_size"
+                if right > 0.5
+                else "raise --max_new_tokens or --group_size, use easier --data, or pass --strict=false if the "
+                "answers in samples.jsonl are right but unmarked"
+            )
+            found.append(f"no group is mixed (has both right and wrong answers), so there is no contrast; {remedy}")
+        found = [warning for warning in found if warning not in self._said]
+        self._said.update(found)
+        return found + ["the gradient is not finite, so the update was skipped"] * bool(metrics["skipped"])

@@ -112,7 +112,7 @@ class Decoder(nn.Module):
         """Tokens and positions (T,) -> the head's input (T, C)."""
         angles = positions[:, None, None] * torch.cat([-self.rope_freqs, self.rope_freqs])  # (T, 1, rotated)
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
-        x = F.embedding(tokens, (self.embed or self.head).weight).float()
+        x = F.embedding(tokens, (self.embed or self.head).weight).to(self.compute_dtype).float()
         for layer, block in enumerate(self.blocks):
             inputs = (x, cos, sin, partial(attend, layer), self.compute_dtype)
             x = _lean(block, *inputs) if self.activation_checkpointing else block(*inputs)
@@ -152,7 +152,7 @@ class Tree:
         before: list[int] = []
         path: list[int] = []
         for i, sequence in sorted(enumerate(sequences), key=lambda item: item[1]):
-            shared = len(commonprefix([before, sequence]))  # type: ignore[type-var]
+            shared = len(commonprefix([before, sequence]))
             run = sequence[shared:]
             before, path = sequence, [*path[:shared], *range(len(tokens), len(tokens) + len(run))]
             self.paths[i] = path
@@ -177,7 +177,7 @@ class Tree:
 
     def _causal_masks(self, q: Tensor) -> list[Tensor]:
         shapes = zip(self._runs, self._depths, strict=True)
-        if q.is_cuda:  # these hold no memory: they select the flash kernel's own causal mode
+        if q.is_cuda:  # these are never filled in: they select the flash kernel's own causal mode
             return [causal_lower_right(run, depth) for run, depth in shapes]
         causal = torch.full((max(self._depths),) * 2, -torch.inf, dtype=q.dtype).triu_(1)
         return [causal[depth - run : depth, :depth] for run, depth in shapes]

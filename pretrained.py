@@ -197,17 +197,20 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def load_model(folder: Path, device: torch.device, length: int = 0, trainable: bool = True) -> Decoder:
-    """A trainable model has fp32 master weights; a frozen one has them in the compute dtype."""
+    """A trainable model has fp32 master weights; a frozen one has its matrices in the compute dtype."""
     config = read_config(folder, length)
     with torch.device("meta"):
         model = Decoder(config)
     model.compute_dtype = compute_dtype(device)
-    dtype = torch.float32 if trainable else model.compute_dtype
-    empty = {name: torch.empty(p.shape, dtype=dtype, device=device) for name, p in model.named_parameters()}
+    empty = {
+        name: torch.empty(p.shape, dtype=p.dtype if trainable or p.dim() == 1 else model.compute_dtype, device=device)
+        for name, p in model.named_parameters()
+    }
     model.load_state_dict(empty, assign=True)
     missing = dict(_hub_tensors(model, folder))
     for path in weight_files(folder):

@@ -1,5 +1,7 @@
 """Problems made ready for one model: tokenised, and checked for what would spoil a run or a score."""
 
+import json
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -8,14 +10,14 @@ from chat import Chat, Prompt
 from data import Problem, dataset_name, load_problems, overlap
 from reward import is_readable
 
-Report = Callable[[str], None]
+_Report = Callable[[str], None]
 
 
 def _some(problems: Sequence[Problem]) -> str:
     return ", ".join(problem.source for problem in problems[:3]) + (", ..." if len(problems) > 3 else "")
 
 
-def load_set(spec: str, split: Literal["train", "test"], settings: dict[str, Any], report: Report) -> list[Problem]:
+def load_set(spec: str, split: Literal["train", "test"], settings: dict[str, Any], report: _Report) -> list[Problem]:
     """Load one set under the data settings that train.py and eval.py share."""
     built_in = not settings["reward"]
     options = {name: settings[name] for name in ("question_column", "answer_column", "instruction")}
@@ -28,7 +30,7 @@ def load_set(spec: str, split: Literal["train", "test"], settings: dict[str, Any
     return problems
 
 
-def load_benchmarks(specs: str, limit: int, settings: dict[str, Any], report: Report) -> dict[str, list[Problem]]:
+def load_benchmarks(specs: str, limit: int, settings: dict[str, Any], report: _Report) -> dict[str, list[Problem]]:
     """Comma-separated sets by name, each cut to its first `limit` problems (0 keeps all)."""
     benchmarks: dict[str, list[Problem]] = {}
     for spec in [specs] if Path(specs[:255]).is_file() else filter(None, map(str.strip, specs.split(","))):
@@ -38,13 +40,13 @@ def load_benchmarks(specs: str, limit: int, settings: dict[str, Any], report: Re
     return benchmarks
 
 
-def report_overlap(train: list[Problem], benchmarks: dict[str, list[Problem]], report: Report) -> None:
+def report_overlap(train: list[Problem], benchmarks: dict[str, list[Problem]], report: _Report) -> None:
     for name, problems in benchmarks.items():
         if shared := overlap(train, problems):
             report(f"warning: {len(shared)} of {name}'s {len(problems)} problems are also in --data ({_some(shared)})")
 
 
-def training_prompts(problems: list[Problem], chat: Chat, max_prompt_tokens: int, report: Report) -> list[Prompt]:
+def training_prompts(problems: list[Problem], chat: Chat, max_prompt_tokens: int, report: _Report) -> list[Prompt]:
     """Over-long prompts are left out, never cut."""
     prompts = [chat.prompt(problem) for problem in problems]
     too_long = [prompt.problem for prompt in prompts if len(prompt.ids) > max_prompt_tokens]
@@ -53,3 +55,9 @@ def training_prompts(problems: list[Problem], chat: Chat, max_prompt_tokens: int
     if too_long:
         report(f"left out {len(too_long)} prompts over --max_prompt_tokens={max_prompt_tokens} ({_some(too_long)})")
     return [prompt for prompt in prompts if len(prompt.ids) <= max_prompt_tokens]
+
+
+def fingerprint(problems: list[Problem], with_rows: bool) -> int:
+    """A checksum of all that a run reads from the problems. Only a custom reward reads their rows."""
+    parts = [(p.history, p.question, p.answer, p.row if with_rows else None) for p in problems]
+    return zlib.crc32(json.dumps(parts, default=str).encode())

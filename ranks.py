@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -72,6 +72,7 @@ def joined(timeout_minutes: float) -> Iterator[Ranks]:
             raise ValueError(f"--nproc_per_node is {local_size}, but this node has {torch.cuda.device_count()} GPUs")
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours keep changing
     elif local_size > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default would leave cores idle
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // local_size))
@@ -83,6 +84,9 @@ def joined(timeout_minutes: float) -> Iterator[Ranks]:
         dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
     try:
         yield Ranks(rank, size, device)
+    except BaseException:
+        ours = ours and device.type == "cpu"  # NCCL's teardown could wait for ranks that are waiting for this one
+        raise
     finally:
         if ours:
             dist.destroy_process_group()
@@ -102,12 +106,16 @@ def _die_with_launcher() -> None:
 def stop_requests() -> Iterator[list[int]]:
     """SIGTERM and Ctrl-C land in the list, for the loop to act on between steps. A second Ctrl-C acts at once."""
     received: list[int] = []
+    owner = os.getpid()
 
     def note(number: int, frame: object) -> None:
+        if os.getpid() != owner:  # a child that a custom reward forked must stay killable
+            os._exit(128 + number)
         if number == signal.SIGINT and number in received:
             raise SystemExit(128 + number)
         received.append(number)
-        os.write(2, b"\nstopping after this step (Ctrl-C again to stop now, without saving)\n")
+        with suppress(OSError):  # the same Ctrl-C may have ended a pipe's reader
+            os.write(2, b"\nstopping after this step (Ctrl-C again to stop now, without saving)\n")
 
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, note) for number in numbers}

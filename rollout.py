@@ -55,7 +55,7 @@ def sample(
     slots = _Slots(model, sampling, len(prompts) * samples, max(map(len, prompts)) + sampling.max_new_tokens)
     waiting = ((i, j, kv) for i, kv in enumerate(_prefill(model, prompts)) for j in range(samples))
     owners: list[tuple[int, int]] = []  # the (prompt, sample) in each busy slot; busy slots come first
-    results = {}
+    results: dict[tuple[int, int], tuple[list[int], Tensor, Tensor]] = {}
     with prepared_weights(model, model.compute_dtype):
         while len(results) < len(prompts) * samples:
             while len(owners) < slots.count and (job := next(waiting, None)):
@@ -122,6 +122,7 @@ class _Slots:
         if sampling.cache_gb is None and device.type == "cuda":
             cache_bytes = torch.cuda.get_device_properties(device).total_memory / 4
         slot_bytes = c.layers * 2 * c.kv_heads * length * c.head_dim * model.compute_dtype.itemsize
+        slot_bytes += 40 * c.vocab_size * (device.type == "cuda")  # with that many rows, the draw's buffers count too
         self.count = max(1, min(answers, int(cache_bytes // slot_bytes), _MAX_SLOTS[device.type]))
         with device:
             # Zeros, because a NaN in an unused place would pass the mask.

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from checkpoint import FORMAT, write_json
+from checkpoint import FORMAT, atomic, write_json
 from pretrained import read_json
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
@@ -48,15 +48,18 @@ class RunFolder(ExitStack):
         except OSError as error:
             raise OSError(f"--out_dir={self.path} cannot be written and locked: {error.strerror}") from None
 
+    def changed(self, settings: dict[str, Any]) -> list[str]:
+        """A setting that is newer than the folder counts as unchanged."""
+        return [name for name, value in settings.items() if self._stored.get(name, value) != value]
+
     def check(self, settings: dict[str, Any], free: Collection[str] = ()) -> None:
         """Refuse to continue a run under other settings, unless it has not yet taken a step."""
-        stored = self._stored
-        changed = [name for name in settings if name not in free and stored.get(name, settings[name]) != settings[name]]
+        changed = [name for name in self.changed(settings) if name not in free]
         if changed and (any(row["step"] for row in self.metrics()) or self.model.exists() or self.checkpoints.exists()):
             differences = "; ".join(
                 f"--{name.removesuffix('_crc32')} has other contents"
                 if name.endswith("_crc32")
-                else f"--{name} was {stored[name]!r} and is now {settings[name]!r}"
+                else f"--{name} was {self._stored[name]!r} and is now {settings[name]!r}"
                 for name in changed
             )
             raise ValueError(f"{self.path} holds another run: {differences}. Undo that, or choose another --out_dir")
@@ -90,7 +93,7 @@ class RunFolder(ExitStack):
                 raise ValueError(f"--wandb_project: {error}") from None
             self.callback(self._wandb.finish)
 
-    def log(self, metrics: dict[str, Any], samples: Iterable[dict[str, Any]] = ()) -> None:
+    def log(self, metrics: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         for name, rows in zip(_LOGS, ([finite], samples), strict=True):
             try:
@@ -102,6 +105,18 @@ class RunFolder(ExitStack):
                 raise OSError(f"could not write {self.path / name}: {error}") from error
         if self._wandb:
             self._wandb.log(metrics, step=metrics["step"])
+
+    def has_scores(self, step: int) -> bool:
+        return any(key.startswith("eval/") for row in self.metrics() if row["step"] == step for key in row)
+
+    def add_scores(self, scores: dict[str, float]) -> None:
+        """Merge an evaluation into the line of its step, which is the last. Step 0 gets a line of its own."""
+        rows = self.metrics() or [{}]
+        rows[-1] |= scores
+        with atomic(self.path / "metrics.jsonl") as partial:
+            partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if self._wandb:
+            self._wandb.log(scores, step=scores["step"])
 
     def finish(self, step: int) -> None:
         write_json(self.path / "summary.json", {"step": step})

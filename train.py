@@ -6,12 +6,9 @@
 Repeating a command resumes its run.
 """
 
-import json
 import time
-import zlib
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,10 +25,10 @@ from chat import Chat
 from data import INSTRUCTION, pick
 from eval import evaluate, summarise
 from grading import Graded, Grader, RewardError
-from memory import keep_freed_memory, out_of_memory_advice
-from metrics import Means, advice, sample_rows
-from pretrained import export_model, find_model, load_model, weight_files
-from problems import load_benchmarks, load_set, report_overlap, training_prompts
+from memory import out_of_memory_advice, tune_allocator
+from metrics import Advisor, Means, sample_rows
+from pretrained import export_model, find_model, load_model, read_config, weight_files
+from problems import fingerprint, load_benchmarks, load_set, report_overlap, training_prompts
 from ranks import Ranks, joined, stop_requests
 from rollout import Sampling, sample
 from runfolder import RunFolder, require_wandb
@@ -126,14 +123,23 @@ class _Run:
         self.sampling = Sampling(max_new_tokens, self.chat.stop_ids, temperature, 1.0, cache_gb, cuda_graphs)
         self.contents = {
             "model_crc32": ranks.first(lambda: checkpoint.checksum(weight_files(self.source))),
-            "data_crc32": zlib.crc32(json.dumps([(p.question, p.answer) for p in problems]).encode()),
-            "eval_data_crc32": zlib.crc32(json.dumps([p.question for b in benchmarks.values() for p in b]).encode()),
+            "data_crc32": fingerprint(problems, with_rows=bool(reward)),
+            "eval_data_crc32": fingerprint([p for part in benchmarks.values() for p in part], with_rows=bool(reward)),
         }
         ranks.first(lambda: folder.check(self.contents))
+        self.contents["reward_crc32"] = checkpoint.checksum([self.grader.file] if self.grader.file else [])
+        if folder.changed({"reward_crc32": self.contents["reward_crc32"]}):  # allowed: it may be the fix for a crash
+            ranks.say(f"warning: {out_dir} was last run with other contents in the --reward file")
 
     def load(self, resume_from: Path | None) -> None:
         device = self.ranks.device
-        length = max(len(p.ids) for part in (self.prompts, *self.benchmarks.values()) for p in part) + max_new_tokens
+        longest = [max(len(p.ids) for p in part) + max_new_tokens for part in (self.prompts, *self.benchmarks.values())]
+        length = max(longest)
+        if read_config(self.source, length) != read_config(self.source, longest[0]):
+            raise ValueError(
+                f"a prompt of {length - max_new_tokens} tokens in --eval_data would switch all of training to the "
+                "model's long rope table; score that set with eval.py, or lower --max_new_tokens"
+            )
         self.decoder = load_model(self.source, device, length)
         self.decoder.activation_checkpointing = activation_checkpointing
         needs_reference = self.method.needs_reference
@@ -214,64 +220,58 @@ class _Run:
         metrics["time/tokens_per_second"] = drawn / (end - start)
         return {"step": step, **metrics}, list(sample_rows(step, batch, self.chat, sample_groups)) if batch else []
 
-    def evaluate(self) -> dict[str, float]:
-        sampling = Sampling(max_new_tokens, self.chat.stop_ids, eval_temperature, eval_top_p, cache_gb, cuda_graphs)
-        metrics = {}
+    def evaluate(self, step: int) -> None:
+        """Add the scores to the step's line of the log, if they are due and not yet there."""
+        ranks = self.ranks
+        if not (self.benchmarks and eval_every and (step % eval_every == 0 or step == max_steps)):
+            return
+        if ranks.first(lambda: self.folder.has_scores(step)):
+            return
+        sampling = replace(self.sampling, temperature=eval_temperature, top_p=eval_top_p)
+        metrics: dict[str, float] = {"step": step}
         for name, prompts in self.benchmarks.items():
-            scores = summarise(
-                evaluate(self.decoder, self.chat, self.grader, name, prompts, eval_samples, sampling, seed, self.ranks)
-            )
+            records = evaluate(self.decoder, self.chat, self.grader, name, prompts, eval_samples, sampling, seed, ranks)
+            scores = summarise(records)
             metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
-            self.ranks.say(f"  {name}: pass@1 {scores['pass@1']:.1%}, cut {scores['cut']:.1%}")
-        return metrics
+            ranks.say(f"step {step}, {name}: pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%}")
+        ranks.first(lambda: self.folder.add_scores(metrics))
+
+    def save(self, step: int) -> None:
+        checkpoint.save(self.folder.checkpoints, step, self.decoder, self.optimizer, self.ranks, keep_checkpoints)
+
+    def export(self) -> None:
+        with checkpoint.atomic(self.folder.model) as target:
+            export_model(self.decoder, self.source, target)
+        self.folder.finish(max_steps)
 
 
 def _train(run: _Run, start: int) -> None:
-    """Steps start + 1 to max_steps, and the export."""
-    ranks, folder = run.ranks, run.folder
-    recent: deque[dict[str, float]] = deque(maxlen=5)
-    warned: set[str] = set()
-    skipped = 0
+    """Steps start + 1 to max_steps."""
+    ranks, advisor, skipped = run.ranks, Advisor(), 0
     bar = tqdm(initial=start, total=max_steps, desc="train", unit="step", disable=ranks.rank > 0)
     with bar, stop_requests() as stops:
         for step in range(start + 1, max_steps + 1):
             metrics, samples = run.step(step)
-            last = step == max_steps
-            bar.set_postfix({name: f"{metrics[name]:.2f}" for name in ("reward", "mixed", "cut")}, refresh=False)
-            bar.update()
-            recent.append(metrics)
-            for warning in advice(recent) if last or len(recent) == recent.maxlen else []:
-                if warning not in warned:
-                    ranks.say(f"warning at step {step}: {warning}")
-                    warned.add(warning)
-
-            if run.benchmarks and eval_every and (last or step % eval_every == 0):
-                ranks.say(f"evaluating step {step}")
-                metrics |= run.evaluate()
-            ranks.first(partial(folder.log, metrics, samples))
-
+            ranks.first(partial(run.folder.log, metrics, samples))
             skipped = skipped + 1 if metrics["skipped"] else 0
-            if skipped:
-                ranks.say(f"warning at step {step}: the gradient is not finite, so its update was skipped")
             if skipped == _MAX_SKIPPED:
                 raise SystemExit(
                     f"error: {skipped} steps in a row had a non-finite gradient; the last good checkpoint is kept. "
                     "Start a new run with a lower --lr, or check --dual_clip and the reward's scale"
                 )
-            stop = max(ranks.gather(max(stops, default=0)))
-            due = save_every > 0 and (last or step % save_every == 0)
-            if (due or (stop and not last)) and (last or not skipped):
-                checkpoint.save(folder.checkpoints, step, run.decoder, run.optimizer, ranks, keep_checkpoints)
-            if stop and not last:
+
+            # Saving comes first, since an evaluation can take longer than a stopping job has left.
+            last, stop = step == max_steps, max(ranks.gather(max(stops, default=0)))
+            if (stop or (save_every and (last or step % save_every == 0))) and (last or not skipped):
+                run.save(step)
+            if stop:
                 ranks.say(f"stopped after step {step}; repeat the command to resume")
                 raise SystemExit(128 + stop)
-
-        def export() -> None:
-            with checkpoint.atomic(folder.model) as target:
-                export_model(run.decoder, run.source, target)
-            folder.finish(max_steps)
-
-        ranks.first(export)
+            bar.set_postfix({name: f"{metrics[name]:.2f}" for name in ("reward", "mixed", "cut")}, refresh=False)
+            bar.update()
+            for warning in advisor.warnings(metrics, last):
+                ranks.say(f"warning at step {step}: {warning}")
+            run.evaluate(step)
 
 
 def _summary(folder: RunFolder) -> str:
@@ -306,17 +306,16 @@ def _start_or_resume(settings: dict[str, Any], ranks: Ranks, folder: RunFolder) 
     ranks.say(f"{model}: {name} on {len(run.prompts)} problems, {ranks.size} x {ranks.device.type}")
     if saved:
         ranks.say(f"resuming from {saved}")
-    elif eval_every and run.benchmarks:
-        ranks.say("evaluating step 0")
-        ranks.first(partial(folder.log, {"step": 0, **run.evaluate()}))
-    elif eval_every:
+    if eval_every and not run.benchmarks:
         ranks.say("no --eval_data was given, so nothing is evaluated")
+    run.evaluate(start)
     _train(run, start)
+    ranks.first(run.export)
 
 
 def _check(settings: dict[str, Any]) -> None:
     require = partial(configurator.require, settings)
-    require("model data out_dir", str.strip, "given")
+    require("model data out_dir", lambda x: x.strip(), "given")
     require("group_size", lambda x: x >= 2, "2 or more, since answers are compared within a group")
     require(
         "prompts_per_step max_new_tokens max_prompt_tokens max_steps updates_per_rollout", lambda x: x > 0, "above 0"
@@ -330,11 +329,11 @@ def _check(settings: dict[str, Any]) -> None:
     require("context_share clip_low", lambda x: 0 <= x < 1, "at least 0 and below 1")
     require("eval_top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
     require("dual_clip", lambda x: x == 0 or x > 1, "above 1, or 0 for none")
-    if rcc_delta == "conditioned" and not bicc:
+    if settings["rcc_delta"] == "conditioned" and not settings["bicc"]:
         raise ValueError("--rcc_delta=conditioned needs the context of --bicc=true")
-    if variance_every and not (rcc and prompts_per_step > 1):
+    if settings["variance_every"] and not (settings["rcc"] and settings["prompts_per_step"] > 1):
         raise ValueError("--variance_every needs --rcc=true, and --prompts_per_step of 2 or more")
-    if wandb_project:
+    if settings["wandb_project"]:
         require_wandb()
 
 
@@ -342,10 +341,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     with configurator.short_errors(ValueError, OSError, MemoryError, RewardError):
         chosen, task = configurator.parse(globals(), argv), {}
         if chosen.get("data", data) == "arithmetic":
-            task = {k: v for k, v in configurator.read_preset("config/arithmetic.py").items() if k not in chosen}
+            task = {k: v for k, v in configurator.built_in_task().items() if k not in chosen}
         with configurator.applied(globals(), task | chosen) as settings:
             _check(settings)
-            keep_freed_memory()
+            tune_allocator()
             with joined(timeout_minutes) as ranks, RunFolder(Path(out_dir)) as folder:
                 if task:
                     ranks.say("the built-in task sets " + " ".join(f"--{k}={v}" for k, v in task.items()))

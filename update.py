@@ -62,13 +62,14 @@ def micro_batches(
     size = 0
     for prefix, members in groupby(sorted(rows, key=prefixes.__getitem__), key=prefixes.__getitem__):
         family = list(members)
-        whole = len(prefix) + sum(len(answers[row]) for row in family)
+        copy = len(prefix) // 16  # attention keeps the prefix's keys and values once more for each answer
+        whole = len(prefix) + sum(len(answers[row]) + copy for row in family)
         for row in family:
-            cost = len(answers[row]) + len(prefix) * (row == family[0])
+            cost = len(answers[row]) + copy + len(prefix) * (row == family[0])
             # Splitting a family repeats its prefix, so one that can stay whole waits for the next batch.
             if batch and size + (whole if row == family[0] and whole <= budget else cost) > budget:
                 yield batch
-                batch, size, cost = [], 0, len(answers[row]) + len(prefix)
+                batch, size, cost = [], 0, len(answers[row]) + copy + len(prefix)
             size += cost
             batch.append(row)
     if batch:

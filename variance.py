@@ -21,8 +21,9 @@ def gradient_variance(model: Decoder, batch: Batch | None, groups: int, tokens: 
     The step's gradient is the mean of the g_b. This costs two more updates and one more copy of the gradient.
     """
     parameters, result = list(model.parameters()), {}
+    total = [torch.empty_like(p) for p in parameters]
     for name in ("mean", "rcc"):
-        total = [torch.zeros_like(p) for p in parameters]
+        torch._foreach_zero_(total)
         squares = 0.0
         for b in range(len(batch.groups) if batch else 0):
             assert batch

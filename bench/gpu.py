@@ -6,6 +6,7 @@ With no GPU it rehearses the same code on the CPU with a toy shape, and its figu
 """
 
 import gc
+import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -19,8 +20,10 @@ from bench.sampling import sample_ours, sample_theirs, seconds
 from chat import Chat, Prompt
 from data import Problem
 from grading import Graded
+from memory import tune_allocator
 from model import Decoder
 from pretrained import _hub_tensors, _parse_config, load_model
+from ranks import joined
 from rollout import Group, Sampling, sample
 from tests.tiny import SIZES, oracle, oracle_logp, relative_error, write_model
 from update import Batch, Method
@@ -34,6 +37,7 @@ def _parity(folder: Path, family: str) -> None:
     write_model(folder, family, head_dim=8, tie_word_embeddings=True)
     ours, theirs = load_model(folder, _DEVICE), oracle(folder)
     ours.compute_dtype, theirs.get_input_embeddings().padding_idx = torch.bfloat16, None
+    ours.activation_checkpointing = family in ("qwen3", "phi3")
     prompts, errors = [[5, 6, 7, 8], [5], list(range(40, 90))], []
     for fixed_shapes in (False, True):
         sampling = Sampling(300, {200, 201}, 0.7, cache_gb=3e-4, fixed_shapes=fixed_shapes)  # fewer slots than answers
@@ -57,13 +61,14 @@ def _parity(folder: Path, family: str) -> None:
 def _timed(label: str, action: Callable[[], object]) -> float:
     gc.collect()
     if _CUDA:
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
         elapsed = seconds(action)
     except torch.OutOfMemoryError:
         print(f"  {label:58} out of memory")
         return float("nan")
-    print(f"  {label:58}{elapsed:7.2f} s{torch.cuda.max_memory_allocated() / 1e9 if _CUDA else 0:7.1f} GB", flush=True)
+    print(f"  {label:58}{elapsed:7.2f} s{torch.cuda.max_memory_reserved() / 1e9 if _CUDA else 0:7.1f} GB", flush=True)
     return elapsed
 
 
@@ -110,19 +115,26 @@ def _ours(raw: dict[str, Any], chat: Chat, prompts: list[list[int]], new: int) -
     _timed("our GRPO update, warming up", lambda: update(new, None, 4096))
     updating = _timed("our GRPO update", lambda: update(new, None, 4096))
 
-    # One rank of four under the paper's preset: all weights and gradients, a quarter of Adam, and the reference.
+    # One rank of four under the paper's preset: all weights and gradients, about a quarter of Adam, and the reference.
     with _DEVICE:
         reference = Decoder(model.config).to(_DEVICE).requires_grad_(False)
     for p in reference.parameters():
         p.data = p.data.bfloat16()
     reference.compute_dtype, model.activation_checkpointing = torch.bfloat16, True
-    adam = torch.zeros(2, sum(p.numel() for p in model.parameters()) // 4, device=_DEVICE)
-    _timed("one rank of four: BiCC + RCC update, 3072-token answers", lambda: update(12 * new, reference, 16384))
-    long = Sampling(2, (), cache_gb=16 if _CUDA else 1e-3)
-    _timed(
-        "one rank of four: sampling, a full 16 GB cache", lambda: sample(model, _rows(1, 20 * new), [(0,)], 64, long)
+    adam = torch.optim.AdamW(
+        [*model.head.parameters(), *model.blocks[: len(model.blocks) // 6].parameters()], fused=True
     )
-    del adam
+    long = Sampling(2, (), cache_gb=16 if _CUDA else 1e-3)
+
+    def two_steps() -> None:
+        for _ in range(2):  # the second meets Adam's state, and whatever holes the first has left
+            sample(model, _rows(1, 20 * new), [(0,)], 64, long)
+            update(12 * new, reference, 16384)
+            adam.step()
+            model.zero_grad(set_to_none=False)
+
+    if math.isnan(_timed("one rank of four: two BiCC + RCC steps at full length", two_steps)):
+        raise SystemExit("the paper's preset does not fit this GPU")
     return min(eager, graphs), updating
 
 
@@ -141,4 +153,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tune_allocator()
+    with joined(1):  # the same CUDA settings as train.py
+        main()

@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 from bench.coin import flip
 from chat import Chat
 from data import load_problems, pick
-from memory import keep_freed_memory
+from memory import tune_allocator
 from pretrained import find_model
 
 
@@ -26,7 +26,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, required=True)
     args = parser.parse_args()
     if args.keep_memory:
-        keep_freed_memory()
+        tune_allocator()
 
     # The problems that train.py draws with seed 0, in its order.
     source, problems, per_step = find_model(args.model), load_problems(args.data), args.prompts_per_step

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import rollout
 from chat import Chat
 from data import load_problems
-from memory import keep_freed_memory
+from memory import tune_allocator
 from model import Decoder
 from pretrained import find_model, load_model
 
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--gsm8k", default="gsm8k", help="the long work's problems: a name or a file")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    keep_freed_memory()
+    tune_allocator()
     source = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     chat, ours = Chat(source), load_model(source, torch.device("cpu"))
     theirs = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)

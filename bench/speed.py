@@ -39,23 +39,26 @@ def _floor(data: str, steps: int, length: float) -> float:
     return 8 * (4 * prompt * body + 32 * length * (body + model.head.weight.numel())) / max(rates)
 
 
-def _best_trl(work: list[str], micro_batches: list[int]) -> list[str]:
-    """One setting at a time: the micro-batch, then glibc's default allocator, then continuous batching."""
-    best, fastest = {"micro_batch": 0, "keep_memory": 1, "continuous": 0}, 43200.0
-    for change in [*({"micro_batch": size} for size in micro_batches), {"keep_memory": 0}, {"continuous": 1}]:
+def _best_trl(work: list[str], best: dict[str, int], changes: list[dict[str, int]]) -> dict[str, int]:
+    """Try each change in turn, and keep it if the step gets faster."""
+    fastest = 43200.0
+    for change in changes:
         flags = [f"--{name}={value}" for name, value in (best | change).items()]
         run = measure("-m", "bench.peer", *work, *flags, "--max_steps=1", timeout=fastest + 25)
         seconds = run.median("time/step") if run.rows else float("inf")
         print(f"  TRL trial {' '.join(flags)}: {f'{seconds:.1f} s' if run.rows else 'slower'}, {run.peak_gb:.1f} GB")
         if seconds < fastest:
             best, fastest = best | change, seconds
-    return [f"--{name}={value}" for name, value in best.items()]
+    return best
 
 
-def _compare(name: str, data: str, new_tokens: int, micro_batches: list[int], steps: int) -> None:
+def _compare(
+    name: str, data: str, new_tokens: int, best: dict[str, int], changes: list[dict[str, int]], steps: int
+) -> dict[str, int]:
     print(f"{name}: 4 prompts x 8 answers, {new_tokens} new tokens")
     work = [f"--model={_MODEL}", f"--data={data}", f"--max_new_tokens={new_tokens}", "--prompts_per_step=4"]
-    trl = _best_trl(work, micro_batches)
+    best = _best_trl(work, best, changes)
+    trl = [f"--{name}={value}" for name, value in best.items()]
     work.append(f"--max_steps={steps + 1}")
     ours = ["train.py", *work, *COIN, "--lr=1e-6", "--warmup_steps=10"]
     plain = measure(*ours, "--bicc=false", "--rcc=false")
@@ -71,15 +74,18 @@ def _compare(name: str, data: str, new_tokens: int, micro_batches: list[int], st
             f"  {label:17}{step:7.1f}{sample:8.1f}{update:8.1f}{length:8.1f}{run.peak_gb:9.2f}{speed_up:10.2f}"
             f"{step / floor:9.1f}  {[round(row['time/step'], 1) for row in run.rows]}"
         )
+    return best
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", default="gsm8k", help="the long work's problems: a name or a file")
     parser.add_argument("--only", choices=["short", "long"])
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps after a warm-up; short takes twice as many")
     args = parser.parse_args()
+    settings = {"micro_batch": 32, "keep_memory": 1, "continuous": 0}  # keep_memory: train.py's allocator setting
     if args.only != "long":
-        _compare("short", "arithmetic", 24, [32, 16, 8], args.steps)
+        trials = [{}, {"micro_batch": 16}, {"micro_batch": 8}, {"keep_memory": 0}, {"continuous": 1}]
+        settings = _compare("short", "arithmetic", 24, settings, trials, 2 * args.steps)
     if args.only != "short":
-        _compare("long", args.gsm8k, 128, [4, 8, 2], args.steps)
+        _compare("long", args.gsm8k, 128, settings, [{"micro_batch": 4}, {"micro_batch": 8}], args.steps)

@@ -166,3 +166,16 @@ def test_wandb_gets_every_metric_offline(tiny, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "config.json").read_text())["run_id"] in stored.name
     for row in log(tmp_path):
         assert b"grad_norm" in stored.read_bytes() and repr(row["grad_norm"]).encode() in stored.read_bytes()
+
+
+def test_an_edited_reward_warns_and_an_edited_row_is_refused(tiny, tmp_path, capsys):
+    data, reward = tmp_path / "d.jsonl", tmp_path / "r.py"
+    argv = flags(tiny, tmp_path / "out", data=data, reward=f"{reward}:f")
+    data.write_text('{"question": "q", "level": 1}')
+    for value in (1, 0):
+        reward.write_text(f"def f(response, problem): return {value}")
+        train.main(argv)
+        assert ("other contents in the --reward file" in capsys.readouterr().out) == (value == 0)
+    data.write_text('{"question": "q", "level": 2}')
+    with pytest.raises(SystemExit, match="--data has other contents"):
+        train.main(argv)

@@ -50,6 +50,7 @@ def test_arms_train_on_the_same_problems_and_one_run_gets_a_dashboard(tiny, tmp_
     "word, message",
     [
         ("--arms=a: --lr=1; b: --bic=false", "arm b: unknown setting --bic"),
+        ("--arms=a:; b: --group_size=1", "arm b: --group_size must be"),
         ("--arms=--lr=1", "name: flags"),
         ("--arms=a:; a:", "distinct"),
         ("--seeds=1-3", "--seeds"),

@@ -53,7 +53,7 @@ def test_shipped_presets_are_found_from_anywhere(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("script", [train, evaluation])
 def test_every_flag_has_help_and_passes_torchrun(script, capsys):
-    settings = configurator.declared(vars(script))
+    settings = configurator._declared(vars(script))
     assert all(comment for _, comment in settings.values())
     for name in settings:
         for words in ([f"--{name}=1"], [f"--{name}", "1"]):
@@ -61,3 +61,8 @@ def test_every_flag_has_help_and_passes_torchrun(script, capsys):
     with pytest.raises(SystemExit):
         script.main(["--help"])
     assert "in place of the built-in verifier" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_tilde_means_home(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/x")
+    assert parse("--eval_data=~/a.csv,~/b.csv") == {"eval_data": "/home/x/a.csv,/home/x/b.csv"}

@@ -50,8 +50,11 @@ def test_several_sets_in_one_call_and_their_responses_rescore_alike(tiny, tmp_pa
     assert {name: s["problems"] for name, s in scores.items()} == {"arithmetic": 3, "mine": 2} and len(rows) == 20
     assert 0 < scores["mine"]["pass@1"] == fmean(row["correct"] for row in rows[12:]) < 1
     assert "95% interval" in capsys.readouterr().out
-    evaluation.main([f"--rescore={tmp_path}/a.responses.jsonl", reward, f"--out={tmp_path}/b.json"])
-    assert json.loads((tmp_path / "b.json").read_text()) == scores
+    evaluation.main([f"--rescore={tmp_path}/a.responses.jsonl", reward])
+    assert json.loads((tmp_path / "a.rescored.json").read_text()) == scores
+    for source in (f"--rescore={tmp_path}/a.responses.jsonl", f"--data={tmp_path}/a.json"):
+        with pytest.raises(SystemExit, match="would overwrite"):
+            evaluation.main([source, f"--out={tmp_path}/a.json"])
 
 
 @pytest.mark.parametrize(

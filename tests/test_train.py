@@ -168,3 +168,11 @@ def test_the_papers_presets_run_on_dapo(public_data, tmp_path, preset, config):
     rows = log(tmp_path / "out")
     assert [row["step"] for row in rows] == [0, 1, 2] and rows[2]["eval/aime25/samples"] == 32
     assert rows[2]["grad_norm"] > 0 and rows[2]["context/tokens"] > 0
+
+
+def test_an_evaluation_prompt_cannot_change_the_trained_policy(tmp_path):
+    rope = dict(type="longrope", short_factor=[1] * 4, long_factor=[2] * 4)
+    source = write_model(tmp_path / "m", "phi3", rope_scaling=rope, original_max_position_embeddings=64)
+    (tmp_path / "long.jsonl").write_text(json.dumps({"question": "q" * 64}))
+    with pytest.raises(SystemExit, match="long rope table"):
+        train.main(flags(source, tmp_path / "out", eval_data=tmp_path / "long.jsonl"))

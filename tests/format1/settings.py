@@ -1,0 +1,10 @@
+model = "model"
+data = "problems.jsonl"
+reward = "coin.py:coin"
+out_dir = "run"
+max_steps = 2
+max_new_tokens = 4
+prompts_per_step = 2
+group_size = 4
+lr = 1e-3
+instruction = ""
