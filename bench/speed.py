@@ -33,8 +33,9 @@ def _floor(data: str, steps: int, length: float) -> float:
     source, problems = find_model(_MODEL), load_problems(data, report=lambda _: None)
     chat = Chat(source)
     prompt = fmean(len(chat.prompt(problems[pick(len(problems), (0, 0), i)]).ids) for i in range(4 * steps))
+    config = read_config(source)
     with torch.device("meta"):
-        model = Decoder(read_config(source))
+        model = Decoder(config)
     body = sum(p.numel() for p in model.blocks.parameters())
     return 8 * (4 * prompt * body + 32 * length * (body + model.head.weight.numel())) / max(rates)
 
@@ -82,10 +83,12 @@ if __name__ == "__main__":
     parser.add_argument("--gsm8k", default="gsm8k", help="the long work's problems: a name or a file")
     parser.add_argument("--only", choices=["short", "long"])
     parser.add_argument("--steps", type=int, default=2, help="timed steps after a warm-up; short takes twice as many")
+    parser.add_argument("--micro_batch", type=int, help="TRL's, if trials have found it already; skips them")
     args = parser.parse_args()
-    settings = {"micro_batch": 32, "keep_memory": 1, "continuous": 0}  # keep_memory: train.py's allocator setting
+    search = args.micro_batch is None
+    settings = {"micro_batch": args.micro_batch or 32, "keep_memory": 1, "continuous": 0}  # keep_memory: as train.py
     if args.only != "long":
         trials = [{}, {"micro_batch": 16}, {"micro_batch": 8}, {"keep_memory": 0}, {"continuous": 1}]
-        settings = _compare("short", "arithmetic", 24, settings, trials, 2 * args.steps)
+        settings = _compare("short", "arithmetic", 24, settings, trials * search, 2 * args.steps)
     if args.only != "short":
-        _compare("long", args.gsm8k, 128, settings, [{"micro_batch": 4}, {"micro_batch": 8}], args.steps)
+        _compare("long", args.gsm8k, 128, settings, [{"micro_batch": 4}, {"micro_batch": 8}] * search, args.steps)
