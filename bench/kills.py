@@ -25,7 +25,7 @@ def _wait(condition: Callable[[], object], what: str, seconds: float = 120) -> N
     while not condition():
         if time.monotonic() > deadline:
             raise SystemExit(f"gave up waiting for {what}")
-        time.sleep(0.0005)
+        time.sleep(0.001)
 
 
 def _alive(pid: int) -> bool:
@@ -48,7 +48,9 @@ def _kill_once(flags: Sequence[str], out: Path, target: str, rng: random.Random)
     shards = out / "checkpoints/.shards"
     try:
         _wait(lambda: metrics.exists() and metrics.stat().st_mtime > began or launcher.poll() is not None, "the start")
-        time.sleep(rng.uniform(0, 0.4))
+        lines = len(read_log(metrics)) + rng.randrange(8)
+        _wait(lambda: len(read_log(metrics)) >= lines or launcher.poll() is not None, "some steps")
+        time.sleep(rng.uniform(0, 0.2))
         if launcher.poll() is not None:
             raise SystemExit(f"the run ended before its kill:\n{out.with_suffix('.log').read_text()[-2000:]}")
         ranks = list(map(int, Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()))

@@ -121,7 +121,7 @@ def test_export_keeps_small_updates_and_the_sources_spelling(tmp_path, family):
         (dict(rope_interleaved=True), "rope_interleaved"),
         (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         (dict(quantization_config=dict(bits=4)), "quantization_config"),
-        (dict(model_type="phi3", sliding_window=50), "sliding_window"),
+        (dict(model_type="phi3", architectures=None, sliding_window=50), "sliding_window"),
         (dict(max_position_embeddings=50), "max_position_embeddings"),
         (dict(intermediate_size=64), "does not fit config.json"),
         (dict(num_hidden_layers=3), "lack model.layers.2"),
