@@ -4,6 +4,7 @@ Under plain `python` there is one rank and no process group, and the same calls 
 """
 
 import ctypes
+import importlib
 import os
 import signal
 import sys
@@ -80,6 +81,10 @@ def joined(timeout_minutes: float) -> Iterator[Ranks]:
         _die_with_launcher()
     ours = size > 1 and not dist.is_initialized()
     if ours:
+        # Imported later, these would keep the group as a default argument. Its threads would then outlive
+        # destroy_process_group, and could abort the process as it exits.
+        importlib.import_module("torch.distributed.nn")
+        importlib.import_module("torch.distributed.optim")
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
     try:

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import eval as evaluation
 import train
+from ranks import joined
 
 plain_step = train._Run.step
 
@@ -25,7 +25,7 @@ def checked_step(run, step):
 
 
 train._Run.step = checked_step
-dist.init_process_group("gloo")
-for script, *argv in json.loads(os.environ["COMMANDS"]):
-    {"train": train, "eval": evaluation}[script].main(argv)
-dist.destroy_process_group()
+with joined(5):
+    for script, *argv in json.loads(os.environ["COMMANDS"]):
+        {"train": train, "eval": evaluation}[script].main(argv)
+assert not any("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")), "the group lives on"

@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from tiny import ROOT, flags, log, relative_error, saved, weights, write_model
 
 import train
@@ -179,3 +180,16 @@ def test_an_edited_reward_warns_and_an_edited_row_is_refused(tiny, tmp_path, cap
     data.write_text('{"question": "q", "level": 2}')
     with pytest.raises(SystemExit, match="--data has other contents"):
         train.main(argv)
+
+
+def test_a_resume_is_exact_on_several_threads(tmp_path):
+    """Wide enough for torch to split its loops, where an unordered sum would show."""
+    source = write_model(tmp_path / "m", hidden_size=256, num_hidden_layers=1, tie_word_embeddings=True)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        for name, count in (("unbroken", 2), ("resumed", 1), ("resumed", 2)):
+            train.main(flags(source, tmp_path / name, max_steps=count, group_size=8, max_new_tokens=8))
+    finally:
+        torch.set_num_threads(threads)
+    assert_identical(tmp_path / "resumed", tmp_path / "unbroken")
