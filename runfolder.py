@@ -106,15 +106,19 @@ class RunFolder(ExitStack):
         if self._wandb:
             self._wandb.log(metrics, step=metrics["step"])
 
-    def has_scores(self, step: int) -> bool:
-        return any(key.startswith("eval/") for row in self.metrics() if row["step"] == step for key in row)
+    def _last_metrics(self) -> tuple[list[bytes], dict[str, Any]]:
+        """The earlier lines as they are, and the last one parsed."""
+        lines = (self.path / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+        return lines[:-1], json.loads(lines[-1]) if lines else {}
+
+    def has_scores(self) -> bool:
+        return any(key.startswith("eval/") for key in self._last_metrics()[1])
 
     def add_scores(self, scores: dict[str, float]) -> None:
         """Merge an evaluation into the line of its step, which is the last. Step 0 gets a line of its own."""
-        rows = self.metrics() or [{}]
-        rows[-1] |= scores
+        earlier, last = self._last_metrics()
         with atomic(self.path / "metrics.jsonl") as partial:
-            partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            partial.write_bytes(b"".join([*earlier, json.dumps(last | scores).encode(), b"\n"]))
         if self._wandb:
             self._wandb.log(scores, step=scores["step"])
 

@@ -225,7 +225,7 @@ class _Run:
         ranks = self.ranks
         if not (self.benchmarks and eval_every and (step % eval_every == 0 or step == max_steps)):
             return
-        if ranks.first(lambda: self.folder.has_scores(step)):
+        if ranks.first(self.folder.has_scores):
             return
         sampling = replace(self.sampling, temperature=eval_temperature, top_p=eval_top_p)
         metrics: dict[str, float] = {"step": step}
