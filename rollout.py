@@ -1,8 +1,9 @@
 """The batched KV-cache sampler.
 
 The cache has a fixed number of slots, one answer each. A prompt is prefilled once and copied into the slots of its
-answers. A finished answer gives its slot to a waiting one. Each answer has its own stream of random numbers, so
-what is drawn does not depend on the slot, the batch or the rank.
+answers. A finished answer gives its slot to a waiting one. On the CPU, answers that are the same so far go through
+the layers as one row. Each answer has its own stream of random numbers, so what is drawn does not depend on the slot,
+the batch or the rank.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,6 +20,8 @@ from model import Decoder, Tree
 _PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
 _MAX_SLOTS = {"cpu": 128, "cuda": 1024}  # more rows gain no speed, and each holds a vocabulary of logits
 _BURST = 16  # CUDA steps between two looks at which answers have ended, since each look waits for the GPU
+_ALL = slice(None)
+_Rows = Tensor | slice
 
 
 @dataclass(frozen=True)
@@ -95,21 +98,21 @@ def _prefill_together(model: Decoder, prompts: Sequence[list[int]]) -> list[Tens
     return [kv[path].movedim(0, 3) for path in tree.paths]
 
 
-def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits (rows, V) and numbers in (0, 1] -> tokens, their log-probs, and the entropies; each (rows,)."""
+def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL) -> tuple[Tensor, Tensor, Tensor]:
+    """A token, its log-prob and the entropy for each number in (0, 1]. `of` says which row of logits each draws from."""
     logp = logits.float().div_(sampling.temperature or 1.0).log_softmax(1)
     p = logp.exp()
     entropy = -torch.linalg.vecdot(p, logp)
     if sampling.temperature == 0:
-        token = logp.argmax(1, keepdim=True)
+        token = logp.argmax(1, keepdim=True)[of]
     else:
         if sampling.top_p < 1:  # drop the least likely tokens whose mass together is at most 1 - top_p
             rising = torch.from_numpy(np.sort(p.numpy())) if p.is_cpu else p.sort().values  # numpy's is far faster
             dropped = (rising.cumsum(1)[:, :-1] <= 1 - sampling.top_p).sum(1, keepdim=True)
             p *= p >= rising.gather(1, dropped)
-        cdf = p.cumsum(1)
+        cdf = p.cumsum_(1)[of]
         token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:]).clamp(max=p.shape[1] - 1)  # NaN finds none
-    return token[:, 0], logp.gather(1, token)[:, 0], entropy
+    return token[:, 0], logp[of].gather(1, token)[:, 0], entropy[of]
 
 
 class _Slots:
@@ -139,7 +142,7 @@ class _Slots:
         start, new = len(prompt), self.sampling.max_new_tokens
         rng = np.random.default_rng([len(key), *key])  # numpy alone would take (1, 0) for (1,)
         self.cache[:, :, slot, :, :start] = kv
-        self.tokens[slot, start - 1] = prompt[-1]
+        self.tokens[slot, :start] = torch.tensor(prompt)
         self.uniform[slot, start : start + new] = torch.from_numpy(1 - rng.random(new, dtype=np.float32))
         self.position[slot], self.limit[slot], self.live[slot] = start - 1, start - 1 + new, True
 
@@ -167,10 +170,20 @@ class _Slots:
             if shape in self.graphs:
                 self.graphs[shape].replay()
             else:
-                self._step(*shape)
+                self._step(*shape, *(() if fixed or cuda else self._twins(busy)))
                 if fixed and cuda:
                     self._capture(shape)
         return [slot for slot, live in enumerate(self.live[:busy].tolist()) if not live]
+
+    def _twins(self, busy: int) -> tuple[_Rows, _Rows]:
+        """One slot for each distinct text so far, and for every slot the place of its text among those."""
+        tokens, ends = self.tokens.numpy(), self.position[:busy].tolist()
+        texts = [tokens[slot, : end + 1].tobytes() for slot, end in enumerate(ends)]
+        slots = {text: slot for slot, text in enumerate(texts)}
+        places = {text: place for place, text in enumerate(slots)}
+        if len(slots) == busy:
+            return _ALL, _ALL
+        return torch.tensor(list(slots.values())), torch.tensor([places[text] for text in texts])
 
     def _capture(self, shape: tuple[int, int]) -> None:
         pool = next(iter(self.graphs.values())).pool() if self.graphs else None
@@ -178,7 +191,7 @@ class _Slots:
         with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
             self._step(*shape)
 
-    def _step(self, rows: int, length: int) -> None:
+    def _step(self, rows: int, length: int, distinct: _Rows = _ALL, of: _Rows = _ALL) -> None:
         """One token for each row. A row that has ended stays in place, and writes only past its own end."""
         position, live = self.position[:rows], self.live[:rows]
         row = torch.arange(rows, device=position.device)
@@ -188,13 +201,14 @@ class _Slots:
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache[layer, :, :rows, :, :length]
-            keys[row, :, at], values[row, :, at] = k, v
+            keys[row, :, at], values[row, :, at] = k[of], v[of]
             # The query heads of one key head stand on the query axis, so K and V are read once.
-            return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, mask).flatten(1, 2)
+            y = F.scaled_dot_product_attention(q[of].unflatten(1, (k.shape[1], -1)), keys, values, mask)
+            return y.flatten(1, 2)[distinct]
 
-        logits = self.model.head(self.model.hidden(self.tokens[row, at], at, attend))
+        logits = self.model.head(self.model.hidden(self.tokens[row, at][distinct], at[distinct], attend))
         new = row, position + 1
-        token, self.logp[new], self.entropy[new] = _draw(logits, self.uniform[new], self.sampling)
+        token, self.logp[new], self.entropy[new] = _draw(logits, self.uniform[new], self.sampling, of)
         self.tokens[new] = token
         position += live
         live &= ~self.stops[token] & (position < self.limit[:rows])

@@ -42,6 +42,16 @@ def test_cached_logprobs_equal_a_full_pass_as_rows_come_and_go(tiny, model, cach
             assert g.finished[i] or len(answer) == 30
 
 
+@pytest.mark.parametrize("cache_gb", [None, 1e-4])
+def test_answers_that_share_a_row_and_then_part_equal_those_computed_apart(model, cache_gb):
+    sampling = Sampling(30, STOPS, 0.2, 0.95, cache_gb)
+    shared, apart = (sample(model, PROMPTS, KEYS, 6, replace(sampling, fixed_shapes=x)) for x in (False, True))
+    assert any(a[:2] == b[:2] and a != b for g in shared for a in g.answers for b in g.answers)
+    for a, b in zip(shared, apart, strict=True):
+        assert a.answers == b.answers
+        assert torch.allclose(torch.cat(a.logp + a.entropy), torch.cat(b.logp + b.entropy), atol=1e-4)
+
+
 def test_draws_follow_the_key_and_not_the_batch(model):
     sampling = Sampling(300, {END, 200})
     together = [g.answers for g in sample(model, PROMPTS, KEYS, 4, sampling)]
@@ -80,11 +90,12 @@ def test_the_ends_of_the_unit_interval_never_pick_an_impossible_token():
     assert rollout._draw(logits, torch.tensor([2**-24, 1.0]), Sampling(1, ()))[0].tolist() == [1, 2]
 
 
-def test_one_prefill_a_prompt_and_no_work_on_finished_rows(model):
+def test_one_prefill_a_prompt_and_one_row_for_each_distinct_beginning(model):
     rows = []
     with model.norm.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0]))):
-        groups = sample(model, [[1, 2, 3], [4, 5]], KEYS[:2], 6, Sampling(30, STOPS))
-    assert rows[0] == 5 and sum(rows[1:]) == sum(len(answer) for g in groups for answer in g.answers)
+        groups = sample(model, [[1, 2, 3], [4, 5]], KEYS[:2], 6, Sampling(30, STOPS, 0.2))
+    beginnings = [(*g.prompt, *answer[:n]) for g in groups for answer in g.answers for n in range(len(answer))]
+    assert rows[0] == 5 and sum(rows[1:]) == len(set(beginnings)) < len(beginnings) - 10
 
 
 def test_the_cache_stays_within_its_bound(model):
