@@ -122,12 +122,16 @@ class Decoder(nn.Module):
         """log π(answers[i][t] | prefixes[i], answers[i][:t]) as (N, longest answer), padded with zeros."""
         # An answer's last token predicts nothing, and its first is predicted by the prefix's last.
         tree = Tree([prefix + answer[:-1] for prefix, answer in zip(prefixes, answers, strict=True)], self.device)
-        predictors = [i for path, prefix in zip(tree.paths, prefixes, strict=True) for i in path[len(prefix) - 1 :]]
-        hidden = _take(
-            self.hidden(tree.tokens, tree.positions, tree.attend), torch.tensor(predictors, device=self.device)
-        )
-        targets = torch.tensor([token for answer in answers for token in answer], device=self.device)
+        places: dict[tuple[int, int], int] = {}  # (predicting token, target), once for all answers that open alike
+        index = [
+            places.setdefault(pair, len(places))
+            for path, prefix, answer in zip(tree.paths, prefixes, answers, strict=True)
+            for pair in zip(path[len(prefix) - 1 :], answer, strict=True)
+        ]
+        predictors, targets = torch.tensor(list(places), device=self.device).unbind(1)
+        hidden = _take(self.hidden(tree.tokens, tree.positions, tree.attend), predictors)
         logp = head_logprobs(hidden, self.head.weight, targets, temperature)
+        logp = _take(logp[:, None], torch.tensor(index, device=self.device))[:, 0]
         return pad_sequence(list(logp.split([len(answer) for answer in answers])), batch_first=True)
 
 
