@@ -11,11 +11,7 @@ import glob
 import json
 import math
 import re
-import runpy
 import shlex
-import signal
-import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -25,17 +21,18 @@ from statistics import fmean, stdev
 import configurator
 import plots
 from checkpoint import write_json
+from launch import checked_settings, train_all
 from runfolder import read_log
 
 arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
 common: str = ""  # presets and flags of train.py for every arm
 seeds: str = "0,1,2,3,4"  # comma-separated
 ranks: int = 1  # processes of each run
+jobs: int = 1  # runs side by side, which share the CPU's cores and print to their own output.txt
 runs: str = ""  # comma-separated run folders or patterns: report on these, and train nothing
 metric: str = ""  # a name in metrics.jsonl; by default every evaluation's pass@1, or else the reward
 out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the plots
 
-_TRAIN = Path(__file__).with_name("train.py")
 _Logs = dict[str, dict[int, list[dict[str, float]]]]  # arm -> seed -> metrics.jsonl
 
 
@@ -50,7 +47,7 @@ def _t_quantile(df: int) -> float:
     return math.sqrt(df) * math.tan(angle + step * mass / slab)
 
 
-def _interval(values: Sequence[float]) -> tuple[float, float]:
+def interval(values: Sequence[float]) -> tuple[float, float]:
     """The mean, and the half-width of its 95% Student interval (NaN for one value)."""
     n = len(values)
     return fmean(values), _t_quantile(n - 1) * stdev(values) / math.sqrt(n) if n > 1 else math.nan
@@ -58,15 +55,14 @@ def _interval(values: Sequence[float]) -> tuple[float, float]:
 
 def _parse_arms() -> dict[str, list[str]]:
     """Every arm's arguments, checked against train.py's settings before any run starts."""
-    trainer, parsed = runpy.run_path(str(_TRAIN)), {}
+    parsed: dict[str, list[str]] = {}
     for arm in filter(str.strip, re.split(r"[;\n]", arms)):
         name, colon, flags = map(str.strip, arm.partition(":"))
         if not colon or not re.fullmatch(r"\w[\w.+=-]*", name) or name in parsed:
             raise ValueError(f"--arms must be `name: flags; name: flags` with distinct plain names, not {arm!r}")
         parsed[name] = shlex.split(common) + shlex.split(flags)
         try:
-            with configurator.applied(trainer, configurator.parse(trainer, parsed[name])) as settings:
-                trainer["_check"](settings)
+            checked_settings(parsed[name])
         except ValueError as error:
             raise ValueError(f"arm {name}: {error}") from None
     if not parsed:
@@ -74,30 +70,17 @@ def _parse_arms() -> dict[str, list[str]]:
     return parsed
 
 
-def _wait_for(command: list[str]) -> int:
-    """A signal lets the trainer save and stop. The terminal sends it Ctrl-C; SIGTERM is passed on."""
-    with subprocess.Popen(command) as child:
-        handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: child.terminate()}
-        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
-        child.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    return child.returncode
-
-
 def _train_all() -> list[Path]:
     if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", seeds):
         raise ValueError(f"--seeds must be whole numbers with commas between, not {seeds!r}")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
-    commands, folders = _parse_arms(), []
-    for seed in dict.fromkeys(map(int, seeds.split(","))):  # seeds first, so a study cut short still has whole pairs
-        for name, flags in commands.items():
-            folders.append(Path(out_dir, name, f"seed{seed}"))
-            print(f"== {name}, seed {seed}", flush=True)
-            command = [sys.executable, *torchrun, str(_TRAIN), *flags, f"--seed={seed}", f"--out_dir={folders[-1]}"]
-            if _wait_for(command):
-                raise ValueError(f"arm {name} stopped on seed {seed}; repeating the command resumes it")
-    return folders
+    commands = _parse_arms()
+    planned = {
+        Path(out_dir, name, f"seed{seed}"): [*flags, f"--seed={seed}"]
+        for seed in map(int, seeds.split(","))  # seeds first, so a study cut short still has whole pairs
+        for name, flags in commands.items()
+    }
+    list(train_all(planned, ranks, jobs))
+    return list(planned)
 
 
 def _find_runs() -> list[Path]:
@@ -146,7 +129,7 @@ def _report(logs: _Logs, key: str) -> dict[str, object]:
     first = next(iter(final))
 
     def cell(values: list[float], sign: str = "") -> str:
-        mean, half = _interval(values)
+        mean, half = interval(values)
         return f"{mean:{sign}.4f}" + (f" ± {half:.4f}" if len(values) > 1 else "")
 
     width = max(map(len, [*final, "arm"]))
@@ -158,7 +141,7 @@ def _report(logs: _Logs, key: str) -> dict[str, object]:
 
     curves = {
         arm: [
-            (s, fmean(run[s][0] for run in part.values()), *_interval([run[s][1] for run in part.values()]))
+            (s, fmean(run[s][0] for run in part.values()), *interval([run[s][1] for run in part.values()]))
             for s in sorted(shared)
         ]
         for arm, part in series.items()
@@ -172,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         configurator.short_errors(ValueError, OSError),
         configurator.applied(globals(), configurator.parse(globals(), argv)) as settings,
     ):
-        configurator.require(settings, "ranks", lambda x: x > 0, "above 0")
+        configurator.require(settings, "ranks jobs", lambda x: x > 0, "above 0")
         plots.require_matplotlib()
         folders = _find_runs() if runs else _train_all()
         logs = _read(folders)

@@ -34,7 +34,7 @@ def test_existing_runs_are_grouped_and_paired_at_their_last_shared_step(tmp_path
 def test_arms_train_on_the_same_problems_and_one_run_gets_a_dashboard(tiny, tmp_path):
     common = shlex.join(flags(tiny, "unused", eval_every=2, sample_groups=4))
     arms = "grpo: --bicc=false --rcc=false; both:"
-    compare.main([f"--common={common}", f"--arms={arms}", "--seeds=3", f"--out_dir={tmp_path}"])
+    compare.main([f"--common={common}", f"--arms={arms}", "--seeds=3", "--jobs=2", f"--out_dir={tmp_path}"])
     a, b = (tmp_path / arm / "seed3" for arm in ("grpo", "both"))
     assert {(r["step"], r["source"]) for r in log(a, "samples")} == {
         (r["step"], r["source"]) for r in log(b, "samples")
@@ -44,6 +44,14 @@ def test_arms_train_on_the_same_problems_and_one_run_gets_a_dashboard(tiny, tmp_
     assert results["by_arm_and_seed"]["both"] == {"3": log(b)[-1]["eval/arithmetic/pass@1"]}
     compare.main([f"--runs={a}", f"--out_dir={tmp_path}"])
     assert (tmp_path / "dashboard.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_after_a_failed_run_no_other_starts(tmp_path, jobs):
+    words = [f"--common=--data={tmp_path}/absent.csv", "--arms=a:", "--seeds=0,1,2", f"--jobs={jobs}"]
+    with pytest.raises(SystemExit, match="seed[01] stopped" + ".*absent.csv" * (jobs > 1)):
+        compare.main([*words, f"--out_dir={tmp_path}"])
+    assert not (tmp_path / "a/seed2").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,86 @@
+"""Runs of train.py as subprocesses, one after another or side by side."""
+
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import configurator
+
+_TRAIN = Path(__file__).with_name("train.py")
+
+
+@cache
+def _trainer() -> dict[str, Any]:
+    return runpy.run_path(str(_TRAIN))
+
+
+def checked_settings(flags: Sequence[str]) -> dict[str, Any]:
+    """What these presets and flags set. Raises the error that train.py would give for them."""
+    chosen = configurator.parse(_trainer(), flags)
+    with configurator.applied(_trainer(), chosen) as settings:
+        _trainer()["_check"](settings)
+    return chosen
+
+
+def launcher(ranks: int) -> list[str]:
+    """The start of a command that runs a script on this many ranks."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *torchrun * (ranks > 1)]
+
+
+@contextmanager
+def _signals_passed_on(running: Mapping[Path, subprocess.Popen[bytes]]) -> Iterator[list[int]]:
+    """A signal lets the trainers save and stop. The terminal sends them Ctrl-C; SIGTERM is passed on."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        for child in running.values() if number == signal.SIGTERM else ():
+            child.terminate()
+
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield received
+
+
+def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subprocess.Popen[bytes]:
+    command = [*launcher(ranks), str(_TRAIN), *flags, f"--out_dir={folder}"]
+    print(f"== {folder}", flush=True)
+    if jobs == 1:
+        return subprocess.Popen(command)
+    # With more threads than cores, torch's threads spin, and a step takes ten times as long.
+    threads = max(1, len(os.sched_getaffinity(0)) // (jobs * ranks))
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "output.txt").open("a") as log:
+        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
+
+
+def train_all(runs: Mapping[Path, Sequence[str]], ranks: int = 1, jobs: int = 1) -> Iterator[Path]:
+    """Train into each folder with its flags, and yield it once done. After a failure, no further run starts."""
+    waiting, failed = list(runs), list[Path]()
+    running: dict[Path, subprocess.Popen[bytes]] = {}
+    with _signals_passed_on(running) as signals:
+        while running or (waiting and not failed and not signals):
+            if waiting and len(running) < jobs and not failed and not signals:
+                folder = waiting.pop(0)
+                running[folder] = _start(folder, runs[folder], ranks, jobs)
+            time.sleep(0.1)
+            for folder in [folder for folder, child in running.items() if child.poll() is not None]:
+                if running.pop(folder).returncode:
+                    failed.append(folder)
+                else:
+                    yield folder
+    if signals:
+        raise ValueError("stopped by a signal; repeating the command resumes")
+    if failed:
+        last_line = "" if jobs == 1 else ": " + (failed[0] / "output.txt").read_text().strip().rpartition("\n")[2]
+        raise ValueError(f"{failed[0]} stopped, and repeating the command resumes it{last_line}")
