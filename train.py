@@ -53,6 +53,7 @@ bicc: bool = True  # score each answer given the answers with the opposite verdi
 rcc: bool = True  # correct the baseline by 2·Cov(reward, δ)
 context_share: float = 0.4  # the opposite answers' share of context + prompt + max_new_tokens
 bicc_form: Form = "paper"  # conditioned: the denominator has the context too; weight: no gradient through it
+unrelated_context: bool = False  # a control for BiCC: the context is another question's answers
 rcc_delta: Delta = "mean"  # δ over an answer's tokens; conditioned: the mean, with context; zero: A = r - mean(r)
 clip_low: float | None = None  # ε_lo; auto is the objective's own
 clip_high: float | None = None  # ε_hi; auto is the objective's own
@@ -76,6 +77,7 @@ seed: int = 0  # of the problems' order and of every draw
 # Evaluation and logs
 eval_data: str = ""  # comma-separated, like --data
 eval_every: int = 50  # steps; also before and after training; 0 turns evaluation off
+eval_at_start: bool = True  # false skips the evaluation before training, which the arms of a comparison share
 eval_limit: int = 0  # use only each set's first problems; 0 uses all
 eval_samples: int = 4  # answers to each problem
 eval_temperature: float = 0.6  # 0 is greedy
@@ -96,7 +98,7 @@ timeout_minutes: float = 240.0  # how long a rank waits for the others
 _MAY_CHANGE_ON_RESUME = (  # the model and the data are compared by content, not by name
     *("model", "data", "eval_data", "out_dir", "max_steps", "eval_every", "save_every", "keep_checkpoints"),
     *("sample_groups", "variance_every", "wandb_project", "micro_batch_tokens", "activation_checkpointing"),
-    *("cache_gb", "cuda_graphs", "timeout_minutes"),
+    *("cache_gb", "cuda_graphs", "timeout_minutes", "eval_at_start"),
 )
 _MAX_SKIPPED = 3  # steps in a row with a non-finite gradient
 
@@ -107,6 +109,8 @@ class _Run:
     def __init__(self, settings: dict[str, Any], ranks: Ranks, folder: RunFolder) -> None:
         self.ranks, self.folder = ranks, folder
         self.method = Method(**{field.name: settings[field.name] for field in fields(Method)})
+        if unrelated_context and prompts_per_step < 2 * ranks.size:
+            raise ValueError("--unrelated_context needs a --prompts_per_step that gives each rank 2 or more")
         self.grader = Grader(reward, strict)
         problems = load_set(data, "train", settings, ranks.say)
         benchmarks = load_benchmarks(eval_data, eval_limit, settings, ranks.say)
@@ -225,7 +229,7 @@ class _Run:
         ranks = self.ranks
         if not (self.benchmarks and eval_every and (step % eval_every == 0 or step == max_steps)):
             return
-        if ranks.first(self.folder.has_scores):
+        if not (step or eval_at_start) or ranks.first(self.folder.has_scores):
             return
         sampling = replace(self.sampling, temperature=eval_temperature, top_p=eval_top_p)
         metrics: dict[str, float] = {"step": step}
@@ -331,6 +335,8 @@ def _check(settings: dict[str, Any]) -> None:
     require("dual_clip", lambda x: x == 0 or x > 1, "above 1, or 0 for none")
     if settings["rcc_delta"] == "conditioned" and not settings["bicc"]:
         raise ValueError("--rcc_delta=conditioned needs the context of --bicc=true")
+    if settings["unrelated_context"] and not settings["bicc"]:
+        raise ValueError("--unrelated_context needs --bicc=true")
     if settings["variance_every"] and not (settings["rcc"] and settings["prompts_per_step"] > 1):
         raise ValueError("--variance_every needs --rcc=true, and --prompts_per_step of 2 or more")
     if settings["wandb_project"]:

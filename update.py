@@ -43,6 +43,7 @@ class Method:
     temperature: float
     max_new_tokens: int
     micro_batch_tokens: int
+    unrelated_context: bool = False
 
     @property
     def clip(self) -> tuple[float, float]:
@@ -110,7 +111,7 @@ class Batch:
         self.prefixes, self.context_tokens = list(self.plain), [0] * len(self.answers)
         if method.bicc:
             self._add_contexts(chat, model.config.window)
-        self.ref_logp = self.sampled if reference is None else self._score(reference, self.plain, self.kl_rows)
+        self.ref_logp = self.sampled if reference is None else self.score(reference, self.plain, self.kl_rows)
         self.delta = self._delta(model)
         if method.rcc:
             self.advantages = rcc.corrected_advantages(self.rewards, self.delta)
@@ -123,7 +124,9 @@ class Batch:
     def _add_contexts(self, chat: Chat, window: int) -> None:
         m = self.method
         for b, g in enumerate(self.groups):
-            prompt, answers = g.prompt.ids, g.group.answers
+            prompt = g.prompt.ids
+            # The control takes as many answers as the opposite side has, but from the group before this one.
+            answers = self.groups[b - m.unrelated_context].group.answers
             budget = bicc.context_budget(m.context_share, len(prompt), m.max_new_tokens)
             room = window - len(prompt) - m.max_new_tokens
             for side in (True, False):  # the partition follows the verdicts, never a shaped reward
@@ -138,7 +141,7 @@ class Batch:
         kind = self.method.rcc_delta
         if kind == "zero":
             return torch.zeros_like(self.rewards)
-        logp = self._score(model, self.prefixes) if kind == "conditioned" else self.sampled
+        logp = self.score(model, self.prefixes) if kind == "conditioned" else self.sampled
         per_token = logp - self.ref_logp
         delta = per_token.sum(1) if kind == "sum" else bicc.answer_mean(per_token, self.mask)
         return delta.view_as(self.rewards)
@@ -151,7 +154,7 @@ class Batch:
         return list(micro_batches(rows, prefixes, self.answers, self.method.micro_batch_tokens))
 
     @torch.no_grad()
-    def _score(self, model: nn.Module, prefixes: list[list[int]], rows: list[int] | None = None) -> Tensor:
+    def score(self, model: nn.Module, prefixes: list[list[int]], rows: list[int] | None = None) -> Tensor:
         """Log-probs without gradient, by default of the rows that have an advantage. Others keep the sampler's."""
         logp = self.sampled.clone()
         for part in self._split(rows or self.rows, prefixes):
@@ -169,7 +172,7 @@ class Batch:
 
         # The paper's gradient flows through the pass with context. The "weight" form takes only its value.
         as_weight = m.bicc and m.bicc_form == "weight"
-        conditioned = self._score(getattr(policy, "module", policy), self.prefixes) if as_weight else None
+        conditioned = self.score(getattr(policy, "module", policy), self.prefixes) if as_weight else None
         prefixes = self.plain if as_weight else self.prefixes
         # Each pass is (rows, their prefixes, whether it carries the objective, whether it carries the KL term).
         if prefixes == self.plain:

@@ -27,6 +27,12 @@ def test_a_tiny_model_learns_and_reports(tiny, tmp_path, capsys, on):
     assert not torch.equal(oracle(tmp_path / "model").lm_head.weight, oracle(tiny).lm_head.weight)
 
 
+def test_skipping_the_first_evaluation_changes_nothing_else(tiny, tmp_path):
+    for on in (True, False):
+        train.main(flags(tiny, tmp_path / str(on), eval_every=2, eval_at_start=on))
+    assert log(tmp_path / "True")[0]["step"] == 0 and log(tmp_path / "True")[1:] == log(tmp_path / "False")
+
+
 def test_the_logs_show_what_a_collapse_needs(tiny, tmp_path):
     train.main(flags(tiny, tmp_path, warmup_steps=4, grad_clip=1e-3, max_steps=1))
     row = json.loads((tmp_path / "metrics.jsonl").read_text())
@@ -99,6 +105,8 @@ def test_a_cut_answer_is_wrong_unless_a_custom_reward_says_otherwise():
         (dict(reward=f"{REWARDS}:raises"), r"arithmetic-train:\d+ \('What is .*KeyError: 'absent'"),
         (dict(reward=f"{REWARDS}:returns_text"), "returned '1'"),
         (dict(reward=f"{REWARDS}:returns_nan"), "returned nan"),
+        (dict(unrelated_context=True, bicc=False), "needs --bicc=true"),
+        (dict(unrelated_context=True, prompts_per_step=1), "each rank 2 or more"),
     ],
 )
 def test_bad_input_is_named(tiny, tmp_path, changes, message):

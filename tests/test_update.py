@@ -58,9 +58,12 @@ class World:
         holder.load_state_dict({name: p.grad for name, p in model.named_parameters()})
         return seen, torch.cat([g.flatten() for _, g in sorted(_hub_tensors(holder, self.folder))])
 
-    def context(self, g, i):
+    def context(self, g, i, unrelated=False):
         """Deal the budget out one token at a time, longest answer first."""
-        others = [a for a, r in zip(g.group.answers, g.rewards, strict=True) if (r >= 0.5) != (g.rewards[i] >= 0.5)]
+        source = self.groups[[x.prompt for x in self.groups].index(g.prompt) - 1] if unrelated else g
+        others = [
+            a for a, r in zip(source.group.answers, g.rewards, strict=True) if (r >= 0.5) != (g.rewards[i] >= 0.5)
+        ]
         others = [[t for t in a if t < 256 and not 200 <= t < 220] for a in others]
         left, taken = round(0.1 / 0.9 * (len(g.prompt.ids) + NEW)), [0] * len(others)
         for _ in range(NEW):
@@ -82,7 +85,7 @@ class World:
         cap, total = 3.0 if m.bicc else 1e30, 0
         for g in self.groups if only is None else [self.groups[only]]:
             q, answers, r = g.prompt.ids, g.group.answers, list(g.rewards)
-            contexts = [self.context(g, i) if m.bicc else q for i in range(4)]
+            contexts = [self.context(g, i, m.unrelated_context) if m.bicc else q for i in range(4)]
             if m.algo == "dapo":
                 r = [x - max(0, len(o) - 0.8 * NEW) / (0.2 * NEW) for x, o in zip(r, answers, strict=True)]
             delta = []
@@ -140,6 +143,7 @@ def test_loss_and_gradient_equal_the_naive_loop(world, algo, use_bicc, use_rcc):
     [
         *(dict(algo=algo, bicc=on, kl_coef=0.3) for algo in ("grpo", "dapo", "gspo") for on in (False, True)),
         *(dict(rcc_delta=kind) for kind in ("sum", "conditioned", "zero")),
+        dict(unrelated_context=True),
         *(dict(bicc_form=form, kl_coef=beta) for form in ("conditioned", "weight") for beta in (0.0, 0.3)),
     ],
     ids=str,
