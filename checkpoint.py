@@ -126,25 +126,31 @@ def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: R
     ranks.first(publish)
 
 
+def _verified_format(folder: Path) -> int:
+    """A checkpoint's format. If it is one that this version reads, every file has passed its checksum."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    if manifest["format"] <= FORMAT:
+        for name, crc in manifest["crc32"].items():
+            if checksum([folder / name]) != crc:
+                raise ValueError(f"{name} fails its checksum")
+    return manifest["format"]
+
+
 def find_newest(root: Path, warn: Callable[[str], None]) -> tuple[int, Path | None]:
     """The step and folder of the newest checkpoint that is whole, or (0, None) if there are none at all."""
     folders = _folders(root)
     for step, folder in reversed(folders.items()):
         try:
-            manifest = json.loads((folder / "manifest.json").read_bytes())
-            if manifest["format"] > FORMAT:
-                break
-            for name, crc in manifest["crc32"].items():
-                if checksum([folder / name]) != crc:
-                    raise ValueError(f"{name} fails its checksum")
-            return step, folder
+            found = _verified_format(folder)
         except (OSError, ValueError, KeyError, TypeError) as error:
             warn(f"warning: checkpoint {folder} is damaged ({error}), so the one before it is tried")
-    else:
-        if folders:
-            raise ValueError(f"no checkpoint in {root} is whole; move that folder away to start again from step 0")
-        return 0, None
-    raise ValueError(f"{folder} has format {manifest['format']} and this version reads {FORMAT}: upgrade bicc-rcc")
+            continue
+        if found > FORMAT:
+            raise ValueError(f"{folder} has format {found} and this version reads {FORMAT}: upgrade bicc-rcc")
+        return step, folder
+    if folders:
+        raise ValueError(f"no checkpoint in {root} is whole; move that folder away to start again from step 0")
+    return 0, None
 
 
 @torch.no_grad()
