@@ -13,7 +13,7 @@ import math
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean, stdev
@@ -119,6 +119,13 @@ def _series(rows: list[dict[str, float]], key: str) -> dict[float, tuple[float, 
     return series
 
 
+def curve(logs: Iterable[list[dict[str, float]]], key: str) -> list[plots.Point]:
+    """The mean and its interval over these runs, at each step that all of them have logged."""
+    series = [_series(rows, key) for rows in logs]
+    steps = sorted(set.intersection(*map(set, series)))
+    return [(s, fmean(run[s][0] for run in series), *interval([run[s][1] for run in series])) for s in steps]
+
+
 def _report(logs: _Logs, key: str) -> dict[str, object]:
     series = {arm: {seed: _series(rows, key) for seed, rows in part.items()} for arm, part in logs.items()}
     shared = set.intersection(*(set(run) for part in series.values() for run in part.values()))
@@ -139,13 +146,7 @@ def _report(logs: _Logs, key: str) -> dict[str, object]:
         difference = cell(pairs, "+") if pairs and arm != first else ""
         print(f"{arm:{width}}  {len(values):5}  {cell(list(values.values())):18} {difference}")
 
-    curves = {
-        arm: [
-            (s, fmean(run[s][0] for run in part.values()), *interval([run[s][1] for run in part.values()]))
-            for s in sorted(shared)
-        ]
-        for arm, part in series.items()
-    }
+    curves = {arm: [point for point in curve(part.values(), key) if point[0] in shared] for arm, part in logs.items()}
     plots.curves(curves, key, Path(out_dir, re.sub(r"[^\w@-]+", "_", key) + ".png"))
     return {"step": step, "by_arm_and_seed": final}
 

@@ -1,4 +1,4 @@
-"""The figures of compare.py."""
+"""The figures of compare.py and of the study."""
 
 import importlib.util
 import re
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+Point = tuple[float, float, float, float]  # step, minutes, mean, half-width of the band
 
 _PANELS = {
     "reward": "reward|mixed",
@@ -25,26 +27,50 @@ def require_matplotlib() -> None:
 
 
 @contextmanager
-def _panels(path: Path, rows: int, columns: int) -> Iterator[list[Any]]:
+def _panels(path: Path, rows: int, columns: int, inches: tuple[float, float] = (4.8, 3.4)) -> Iterator[list[Any]]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):  # a $ in a name stays text
-        figure = Figure(figsize=(4.8 * columns, 3.4 * rows), layout="constrained")
+        figure = Figure(figsize=(inches[0] * columns, inches[1] * rows), layout="constrained")
         yield list(figure.subplots(rows, columns, squeeze=False).flat)
         figure.savefig(path, dpi=120)
 
 
-def curves(arms: Mapping[str, Sequence[tuple[float, float, float, float]]], metric: str, path: Path) -> None:
-    """Each arm's points are (step, minutes, mean, half-width of the band)."""
+def _bands(panel: Any, arms: Mapping[str, Sequence[Point]], metric: str, by_time: bool = False) -> None:
+    for arm, points in arms.items():
+        steps, minutes, mean, half = np.array(points).reshape(-1, 4).T
+        x = minutes if by_time else steps
+        (line,) = panel.plot(x, mean, ".-", label=arm)
+        panel.fill_between(x, mean - half, mean + half, color=line.get_color(), alpha=0.15, linewidth=0)
+    panel.set(xlabel="minutes of training" if by_time else "step", ylabel=metric)
+
+
+def curves(arms: Mapping[str, Sequence[Point]], metric: str, path: Path) -> None:
+    """One metric, against steps and against time."""
     with _panels(path, 1, 2) as panels:
-        for arm, points in arms.items():
-            *times, mean, half = np.array(points).T
-            for panel, x, label in zip(panels, times, ("step", "minutes of training"), strict=True):
-                (line,) = panel.plot(x, mean, ".-", label=arm)
-                panel.fill_between(x, mean - half, mean + half, color=line.get_color(), alpha=0.15, linewidth=0)
-                panel.set(xlabel=label, ylabel=metric)
+        for panel, by_time in zip(panels, (False, True), strict=True):
+            _bands(panel, arms, metric, by_time)
         panels[0].legend()
+
+
+def courses(metrics: Mapping[str, Mapping[str, Sequence[Point]]], path: Path) -> None:
+    """Several metrics against steps."""
+    with _panels(path, 1, len(metrics)) as panels:
+        for panel, (metric, arms) in zip(panels, metrics.items(), strict=True):
+            _bands(panel, arms, metric)
+        panels[0].legend()
+
+
+def differences(rows: Mapping[str, tuple[Sequence[float], float, float]], metric: str, path: Path) -> None:
+    """Each row is (the seeds' values, their mean, the half-width of its interval)."""
+    with _panels(path, 1, 1, (7, 1 + 0.3 * len(rows))) as (panel,):
+        for y, (values, mean, half) in enumerate(rows.values()):
+            panel.plot(values, [y] * len(values), ".", color="0.6")
+            panel.errorbar(mean, y, xerr=np.nan_to_num(half), fmt="o", color="C0", capsize=3)
+        panel.axvline(0, color="black", linewidth=0.8)
+        panel.set_yticks(range(len(rows)), list(rows))
+        panel.set(xlabel=f"{metric} (mean, 95% interval and seeds)", ylim=(len(rows) - 0.5, -0.5))
 
 
 def dashboard(rows: list[dict[str, float]], path: Path) -> None:

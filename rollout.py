@@ -99,7 +99,7 @@ def _prefill_together(model: Decoder, prompts: Sequence[list[int]]) -> list[Tens
 
 
 def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL) -> tuple[Tensor, Tensor, Tensor]:
-    """A token, its log-prob and the entropy for each number in (0, 1]. `of` says which row of logits each draws from."""
+    """A token, its log-prob and the entropy for each number in (0, 1]. `of` names each number's row of logits."""
     logp = logits.float().div_(sampling.temperature or 1.0).log_softmax(1)
     p = logp.exp()
     entropy = -torch.linalg.vecdot(p, logp)

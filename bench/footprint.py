@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bench.measure import COIN, measure
+from launch import launcher
 from model import Config, Decoder
 from pretrained import _parse_config, find_model, read_config
 
@@ -43,7 +44,7 @@ def _check() -> None:
         ("360M", 1, 350, True),
     ):
         model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] * (ranks > 1)
+        torchrun = launcher(ranks)[1:]
         flags = [f"--model={model}", f"--micro_batch_tokens={tokens}", f"--activation_checkpointing={checkpointing}"]
         run = measure(
             *torchrun, "train.py", *COIN, *flags, "--max_steps=2", f"--prompts_per_step={tokens // 350 * ranks}"

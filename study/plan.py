@@ -1,0 +1,97 @@
+"""What the study trains: each part's task, arms and seeds."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SEARCH_SEED = 100  # of the learning-rate search, which is scored on the validation set
+
+_GRPO, _BICC = "--bicc=false --rcc=false", "--rcc=false"
+_MAIN = {"grpo": _GRPO, "bicc": _BICC, "rcc": "--bicc=false", "both": "", "control": "--bicc=false --rcc_delta=zero"}
+_PAPER_ABLATIONS = {
+    "grpo-G2": f"{_GRPO} --group_size=2",
+    "bicc-G2": f"{_BICC} --group_size=2",
+    "bicc-share20": f"{_BICC} --context_share=0.2",
+    "bicc-share60": f"{_BICC} --context_share=0.6",
+} | {
+    f"{algo}{suffix}": f"{flags} --algo={algo}"
+    for algo in ("drgrpo", "dapo", "gspo", "gmpo", "aspo")
+    for suffix, flags in (("", _GRPO), ("-bicc", _BICC))
+}
+_OUR_ABLATIONS = {
+    "rcc-sum": "--bicc=false --rcc_delta=sum",
+    "both-sum": "--rcc_delta=sum",
+    "both-conditioned": "--rcc_delta=conditioned",
+    "bicc-conditioned": f"{_BICC} --bicc_form=conditioned",
+    "bicc-weight": f"{_BICC} --bicc_form=weight",
+    "bicc-unrelated": f"{_BICC} --unrelated_context=true",
+}
+CONTRASTS = {  # beyond each arm's difference from its baseline
+    "RCC's covariance alone: rcc − control": {"rcc": 1, "control": -1},
+    "BiCC on top of RCC: both − rcc": {"both": 1, "rcc": -1},
+    "the contrast itself: bicc − bicc-unrelated": {"bicc": 1, "bicc-unrelated": -1},
+    "BiCC's gain at G = 8 − at G = 2": {"bicc": 1, "grpo": -1, "bicc-G2": -1, "grpo-G2": 1},
+    "40% context − 20%": {"bicc": 1, "bicc-share20": -1},
+    "40% context − 60%": {"bicc": 1, "bicc-share60": -1},
+}
+# Evaluation draws from the very policy that is trained: temperature 1, and no top-p.
+_ON_CPU = "--instruction= --strict=false --warmup_steps=2 --save_every=0 --eval_temperature=1 --eval_top_p=1"
+
+
+def baseline(arm: str) -> str:
+    """The arm to compare with: GRPO, or for a BiCC arm the plain one with its objective and group size."""
+    return "grpo-G2" if arm == "bicc-G2" else arm.removesuffix("-bicc") if arm.endswith("-bicc") else "grpo"
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    common: list[str]  # presets and flags of every run
+    arms: dict[str, str]
+    seeds: range
+    variance_every: int  # in the arms rcc and both
+    rates: tuple[float, ...] = ()  # searched; with none, the presets' own is used
+    searched: list[str] = field(
+        default_factory=list
+    )  # the arms with a search of their own; x-y takes x's, or the first's
+    validation: list[str] = field(default_factory=list)  # flags that score the search
+
+    @property
+    def built_in(self) -> bool:
+        """One of the two small tasks, and not a preset's."""
+        return bool(self.rates)
+
+    def flags(self, arm: str, seed: int, rate: float | None, search: bool = False) -> list[str]:
+        flags = [*self.common, *shlex.split(self.arms[arm]), f"--seed={seed}", *([f"--lr={rate}"] if rate else [])]
+        if arm != "grpo" or search:  # for one seed, every arm starts with the same score
+            flags.append("--eval_at_start=false")
+        if search:
+            return flags + self.validation
+        return flags + [f"--variance_every={self.variance_every}"] * (arm in ("rcc", "both"))
+
+
+def _task(folder: Path, flags: str) -> tuple[list[str], list[str]]:
+    files = [f"--data={folder}/train.jsonl", f"--eval_data={folder}/test.jsonl"]
+    return [*files, *_ON_CPU.split(), *flags.split()], [f"--eval_data={folder}/validation.jsonl"]
+
+
+def equations(root: Path) -> Part:
+    """SmolLM2-135M-Instruct on one-line sums and products."""
+    flags = "--max_new_tokens=16 --prompts_per_step=4 --max_steps=20 --eval_every=20 --eval_samples=4"
+    common, validation = _task(root / "tasks/equations", flags)
+    arms = _MAIN | {"bicc-unrelated": _OUR_ABLATIONS["bicc-unrelated"]}
+    return Part("equations", common, arms, range(5), 10, (3e-6, 1e-5, 3e-5), list(_MAIN), validation)
+
+
+def chains(root: Path) -> Part:
+    """The model of pretrain.py on chains of sums."""
+    flags = "--max_new_tokens=30 --prompts_per_step=8 --max_steps=40 --eval_every=10 --eval_samples=2"
+    common, validation = _task(root / "tasks/chains", flags)
+    arms = _MAIN | _PAPER_ABLATIONS | _OUR_ABLATIONS
+    model = f"--model={root}/small-model"
+    return Part("chains", [model, *common], arms, range(3), 5, (1e-4, 3e-4, 1e-3), ["grpo"], validation)
+
+
+def paper(preset: str) -> Part:
+    """The paper's tables, with the model, data, benchmarks and learning rate of a preset."""
+    return Part(Path(preset).stem, [preset], _MAIN | _PAPER_ABLATIONS, range(1), 50)

@@ -1,0 +1,98 @@
+"""Make the ablations' model: a very small Llama that gets about half of the chains of sums right.
+
+    python -m study.pretrain out/small
+
+Its text has slips, which reinforcement learning can remove. Much of it opens with other attempts in BiCC's wording,
+so the model learns to read a context, and to copy from one, as a real model does.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import torch
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tqdm import trange
+from transformers import PreTrainedTokenizerFast
+
+import bicc
+from chat import Chat
+from checkpoint import atomic
+from data import Problem
+from model import Decoder
+from pretrained import export_model, read_config
+from study.tasks import TERMS, chain_question, chain_solution, chains, random_chain
+
+STEPS = 2000
+_BATCH, _LR = 16, 2e-3
+_SLIP = 0.1  # a line's chance to be off by one, which makes about half of the answers wrong
+_WITH_CONTEXT = 0.6  # the share of documents that open with other attempts
+_REPEAT = 0.7  # an attempt's chance to have the answer's own slips: without that, the model ignores its context
+_TEMPLATE = "<user> {{ messages[-1].content }} <assistant>"
+_SHAPE = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+
+
+def _write_blank(folder: Path) -> None:
+    """A config, and a tokenizer with one token for each word, number and line break."""
+    special = ["<end>", "<user>", "<assistant>", "<unknown>"]
+    text = f"then add , total ? + = so {bicc.OPENING} {bicc.SEPARATOR}"
+    words = dict.fromkeys([*special, "\n", *text.split(), *map(str, range(11 * TERMS + 1))])
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unknown>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S+|\n"), "removed", invert=True)
+    core.add_special_tokens(special)
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=_TEMPLATE).save_pretrained(folder)
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": len(words), **_SHAPE}
+    config |= {"max_position_embeddings": 512, "rms_norm_eps": 1e-5, "bos_token_id": None, "eos_token_id": 0}
+    config["tie_word_embeddings"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _document(terms: list[int], chat: Chat, rng: random.Random) -> list[int]:
+    """A question and an answer, often after other attempts, which are cut as BiCC cuts them."""
+
+    def attempt() -> list[int]:
+        return chat.encode(chain_solution(terms, [t + rng.choice((-1, 1)) * (rng.random() < _SLIP) for t in terms]))
+
+    prompt, answer, context = chat.prompt(Problem(chain_question(terms), "")), attempt(), []
+    if rng.random() < _WITH_CONTEXT:
+        attempts = [answer if rng.random() < _REPEAT else attempt() for _ in range(rng.choice((1, 1, 2, 3, 4, 7)))]
+        context, _ = bicc.pack_context(attempts, rng.randint(14, 84), 400, chat.encode)
+    return bicc.conditioned_prompt(prompt.ids, prompt.question_start, context) + answer + chat.encode("<end>")
+
+
+def pretrain(target: Path, steps: int = STEPS) -> None:
+    rng, held_out = random.Random(1), {tuple(terms) for part in chains().values() for terms in part}
+    fresh = (terms for terms in iter(lambda: random_chain(rng), None) if tuple(terms) not in held_out)
+    with tempfile.TemporaryDirectory() as blank:
+        _write_blank(Path(blank))
+        torch.manual_seed(0)
+        chat, model = Chat(Path(blank)), Decoder(read_config(Path(blank)))
+        for matrix in (p for p in model.parameters() if p.dim() == 2):
+            torch.nn.init.normal_(matrix, std=0.05)
+        optimizer = torch.optim.AdamW(model.parameters(), _LR, betas=(0.9, 0.98), fused=True)
+        for step in (bar := trange(steps, desc="pretrain", unit="step")):
+            optimizer.param_groups[0]["lr"] = _LR * min((step + 1) / 30, 1, 5 * (1 - step / steps))
+            documents = [_document(next(fresh), chat, rng) for _ in range(_BATCH)]
+            logp = model([ids[:1] for ids in documents], [ids[1:] for ids in documents])
+            loss = -logp.sum() / sum(len(ids) - 1 for ids in documents)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        with atomic(target) as partial:
+            export_model(model, Path(blank), partial)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the model goes; it must not exist yet")
+    parser.add_argument("--steps", type=int, default=STEPS)
+    args = parser.parse_args()
+    if args.folder.exists():
+        parser.error(f"{args.folder} exists already")
+    args.folder.parent.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)  # the same weights on any number of cores
+    pretrain(args.folder, args.steps)

@@ -1,0 +1,111 @@
+"""Test the paper's claims: train every arm, then write the tables and plots of docs/results.md.
+
+    python -m study.run --jobs=2                                        on 2 CPU cores
+    python -m study.run --parts=config/qwen3_4b.py,config/phi4_mini.py --ranks=4   the paper's own tables, on GPUs
+
+Repeating a command resumes it, and once all runs have finished it only reports.
+"""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import configurator
+import plots
+from checkpoint import write_json
+from launch import checked_settings, train_all
+from pretrained import read_json
+from runfolder import read_log
+from study import plan, report
+from study.diagnose import diagnose
+from study.tasks import write_tasks
+
+parts: str = "equations,chains"  # comma-separated: these two, or presets to run the paper's tables with
+seeds: int = 0  # how many; 0 is 5 for equations, 3 for chains and 1 for a preset
+ranks: int = 1  # processes of each run
+jobs: int = 1  # runs side by side, which share the CPU's cores
+out_dir: str = "out/study"  # the runs as <part>/<arm>/seed<n>, and the report
+
+
+def _finished(folder: Path, flags: list[str]) -> bool:
+    """Otherwise train.py is started, which resumes the run or says which setting differs."""
+    return (folder / "summary.json").is_file() and (
+        checked_settings([*flags, f"--out_dir={folder}"]).items() <= read_json(folder / "config.json").items()
+    )
+
+
+def _train(part: plan.Part, runs: dict[Path, list[str]]) -> None:
+    for folder in train_all({f: flags for f, flags in runs.items() if not _finished(f, flags)}, ranks, jobs):
+        if part.built_in:  # minutes of training are not worth half a gigabyte a run
+            shutil.rmtree(folder / "model", ignore_errors=True)
+
+
+def _search(part: plan.Part, root: Path) -> dict[str, float]:
+    """Each arm's learning rate: the one that ends best on the validation set."""
+    folders = {(arm, rate): root / "search" / f"{arm}-{rate}" for arm in part.searched for rate in part.rates}
+    _train(part, {f: part.flags(arm, plan.SEARCH_SEED, rate, search=True) for (arm, rate), f in folders.items()})
+    scores = {key: read_log(f / "metrics.jsonl")[-1]["eval/validation/pass@1"] for key, f in folders.items()}
+    best = {arm: max((scores[arm, rate], rate) for rate in part.rates)[1] for arm in part.searched}
+    return {arm: best.get(arm.partition("-")[0], best[part.searched[0]]) for arm in part.arms} if best else {}
+
+
+def _planned(root: Path) -> list[plan.Part]:
+    """The parts, with every arm's settings checked before any run starts."""
+    own = {"equations": plan.equations, "chains": plan.chains}
+    planned = [own[name](root) if name in own else plan.paper(name) for name in map(str.strip, parts.split(","))]
+    if len({part.name for part in planned}) < len(planned):
+        raise ValueError(f"--parts must have distinct names, not {parts!r}")
+    for part in planned:
+        for arm in part.arms:
+            if not checked_settings(part.flags(arm, 0, None)).get("eval_data"):
+                raise ValueError(f"the preset {part.name} sets no eval_data, so there would be nothing to compare")
+    return [replace(part, seeds=range(seeds)) if seeds else part for part in planned]
+
+
+def _diagnosis(part: plan.Part, folder: Path) -> str:
+    if not (stored := folder / "diagnosis.json").is_file():
+        config = read_json(folder / "grpo/seed0/config.json")
+        problems = Path(config["data"]).with_name("validation.jsonl")
+        write_json(stored, {"rows": diagnose(config["model"], problems, config["max_new_tokens"])})
+    return f"\n## {part.name}: where w falls\n\n" + report.table(read_json(stored)["rows"])
+
+
+def _study(part: plan.Part, root: Path) -> None:
+    folder = root / part.name
+    if part.name == "chains" and part.built_in and not (root / "small-model").exists():
+        subprocess.run([sys.executable, "-m", "study.pretrain", root / "small-model"], check=True)
+    rates = _search(part, folder)
+    runs = {
+        folder / arm / f"seed{seed}": part.flags(arm, seed, rates.get(arm))
+        for seed in part.seeds  # seeds first, so a study cut short still has whole pairs
+        for arm in part.arms
+    }
+    _train(part, runs)
+    rows = list(report.run_rows(part, folder))
+    (folder / "seeds.jsonl").write_text(report.json_lines(rows), encoding="utf-8")
+    report.draw(part, folder, rows)
+    text = report.tables(rows) + (_diagnosis(part, folder) if part.built_in else "")
+    (folder / "tables.md").write_text(text, encoding="utf-8")
+    print(f"\n{text}\nwritten to {folder}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with (
+        configurator.short_errors(ValueError, OSError, subprocess.CalledProcessError),
+        configurator.applied(globals(), configurator.parse(globals(), argv)) as settings,
+    ):
+        configurator.require(settings, "ranks jobs", lambda x: x > 0, "above 0")
+        configurator.require(settings, "seeds", lambda x: 0 <= x <= plan.SEARCH_SEED, f"from 0 to {plan.SEARCH_SEED}")
+        plots.require_matplotlib()
+        root = Path(out_dir)
+        planned = _planned(root)
+        write_tasks(root / "tasks")
+        for part in planned:
+            _study(part, root)
+
+
+if __name__ == "__main__":
+    main()
