@@ -37,18 +37,12 @@ def launcher(ranks: int) -> list[str]:
 
 
 @contextmanager
-def _signals_passed_on(running: Mapping[Path, subprocess.Popen[bytes]]) -> Iterator[list[int]]:
-    """A signal lets the trainers save and stop. The terminal sends them Ctrl-C; SIGTERM is passed on."""
+def _signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM without dying of them, so that the trainers are waited for while they save."""
     received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        received.append(number)
-        for child in running.values() if number == signal.SIGTERM else ():
-            child.terminate()
-
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.signal(number, handle))
+            stack.callback(signal.signal, number, signal.signal(number, lambda number, _: received.append(number)))
         yield received
 
 
@@ -58,7 +52,7 @@ def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subproc
     if jobs == 1:
         return subprocess.Popen(command)
     # With more threads than cores, torch's threads spin, and a step takes ten times as long.
-    threads = max(1, len(os.sched_getaffinity(0)) // (jobs * ranks))
+    threads = max(1, len(os.sched_getaffinity(0)) // jobs)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as log:
         return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
@@ -66,21 +60,28 @@ def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subproc
 
 def train_all(runs: Mapping[Path, Sequence[str]], ranks: int = 1, jobs: int = 1) -> Iterator[Path]:
     """Train into each folder with its flags, and yield it once done. After a failure, no further run starts."""
-    waiting, failed = list(runs), list[Path]()
+    if jobs > 1 and ranks > 1:
+        raise ValueError("--jobs and --ranks each divide the machine, so only one of them can be above 1")
+    waiting, failures = list(runs), []
     running: dict[Path, subprocess.Popen[bytes]] = {}
-    with _signals_passed_on(running) as signals:
-        while running or (waiting and not failed and not signals):
-            if waiting and len(running) < jobs and not failed and not signals:
-                folder = waiting.pop(0)
-                running[folder] = _start(folder, runs[folder], ranks, jobs)
-            time.sleep(0.1)
-            for folder in [folder for folder, child in running.items() if child.poll() is not None]:
-                if running.pop(folder).returncode:
-                    failed.append(folder)
-                else:
-                    yield folder
-    if signals:
-        raise ValueError("stopped by a signal; repeating the command resumes")
-    if failed:
-        last_line = "" if jobs == 1 else ": " + (failed[0] / "output.txt").read_text().strip().rpartition("\n")[2]
-        raise ValueError(f"{failed[0]} stopped, and repeating the command resumes it{last_line}")
+    with _signals() as signals:
+        try:
+            while (running or waiting) and not signals:
+                if waiting and len(running) < jobs:
+                    folder = waiting.pop(0)
+                    running[folder] = _start(folder, runs[folder], ranks, jobs)
+                time.sleep(0.1)
+                for folder in [folder for folder, child in running.items() if child.poll() is not None]:
+                    if code := running.pop(folder).returncode:
+                        where = f"in {folder / 'output.txt'}" if jobs > 1 else "above"
+                        failures.append(f"{folder} ended with exit code {code}; its output is {where}")
+                        waiting.clear()
+                    else:
+                        yield folder
+        finally:
+            for child in running.values() if signal.SIGINT not in signals else ():  # the terminal sends them Ctrl-C
+                child.terminate()
+            for child in running.values():
+                child.wait()
+    if signals or failures:
+        raise ValueError("stopped by a signal; repeating the command resumes" if signals else failures[0])

@@ -284,9 +284,10 @@ def _summary(folder: RunFolder) -> str:
     for key in (key for key in rows[-1] if key.startswith("eval/") and key.endswith("/pass@1")):
         name, before, after = key[5:-7], next(row for row in rows if key in row), rows[-1]
         since = f" (since step {before['step']})" if before["step"] else ""
-        change = (
-            f"{before[k]:.1%} -> {after[k]:.1%}" for k in (key, f"eval/{name}/cut", f"eval/{name}/right_if_finished")
-        )
+        keys, shown = (key, f"eval/{name}/cut", f"eval/{name}/right_if_finished"), [before, after]
+        if before is after:  # the only evaluation
+            since, shown = "", [after]
+        change = (" -> ".join(f"{row[k]:.1%}" for row in shown) for k in keys)
         lines.append("{}{}: pass@1 {}, answers cut {}, right when finished {}".format(name, since, *change))
     return "\n".join([*lines, f"model: {folder.model}", f"logs: {folder.path / 'metrics.jsonl'}, samples.jsonl"])
 

@@ -126,7 +126,7 @@ class Batch:
         for b, g in enumerate(self.groups):
             prompt = g.prompt.ids
             # The control takes as many answers as the opposite side has, but from the group before this one.
-            answers = self.groups[b - m.unrelated_context].group.answers
+            answers = (self.groups[b - 1] if m.unrelated_context else g).group.answers
             budget = bicc.context_budget(m.context_share, len(prompt), m.max_new_tokens)
             room = window - len(prompt) - m.max_new_tokens
             for side in (True, False):  # the partition follows the verdicts, never a shaped reward

@@ -53,7 +53,21 @@ def diagnose(model_name: str, data: Path, max_new_tokens: int, limit: int = 200)
     groups = [g for p, group in zip(prompts, sampled, strict=True) if (g := grader.grade(chat, p, group)).mixed]
     if len(groups) < 2:
         raise ValueError(f"{data}: fewer than two groups have both right and wrong answers")
-    method = Method("grpo", True, False, "paper", "mean", 0.4, None, None, 3.0, 0.0, 1.0, max_new_tokens, 1280)
+    method = Method(
+        algo="grpo",
+        bicc=True,
+        rcc=False,
+        bicc_form="paper",
+        rcc_delta="mean",
+        context_share=0.4,
+        clip_low=None,
+        clip_high=None,
+        dual_clip=3.0,
+        kl_coef=0.0,
+        temperature=1.0,
+        max_new_tokens=max_new_tokens,
+        micro_batch_tokens=1280,
+    )
     rows: list[dict[str, str | float]] = []
     for context in ("opposite", "unrelated"):
         batch = Batch(groups, replace(method, unrelated_context=context == "unrelated"), chat, model, None)

@@ -4,10 +4,12 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
+SMALL_MODEL = "small-model"  # its folder, beside the runs
 SEARCH_SEED = 100  # of the learning-rate search, which is scored on the validation set
 
-_GRPO, _BICC = "--bicc=false --rcc=false", "--rcc=false"
-_MAIN = {"grpo": _GRPO, "bicc": _BICC, "rcc": "--bicc=false", "both": "", "control": "--bicc=false --rcc_delta=zero"}
+_GRPO, _BICC = "--bicc=false --rcc=false", "--bicc=true --rcc=false"
+_RCC, _BOTH = "--bicc=false --rcc=true", "--bicc=true --rcc=true"
+_MAIN = {"grpo": _GRPO, "bicc": _BICC, "rcc": _RCC, "both": _BOTH, "control": f"{_RCC} --rcc_delta=zero"}
 _PAPER_ABLATIONS = {
     "grpo-G2": f"{_GRPO} --group_size=2",
     "bicc-G2": f"{_BICC} --group_size=2",
@@ -19,9 +21,9 @@ _PAPER_ABLATIONS = {
     for suffix, flags in (("", _GRPO), ("-bicc", _BICC))
 }
 _OUR_ABLATIONS = {
-    "rcc-sum": "--bicc=false --rcc_delta=sum",
-    "both-sum": "--rcc_delta=sum",
-    "both-conditioned": "--rcc_delta=conditioned",
+    "rcc-sum": f"{_RCC} --rcc_delta=sum",
+    "both-sum": f"{_BOTH} --rcc_delta=sum",
+    "both-conditioned": f"{_BOTH} --rcc_delta=conditioned",
     "bicc-conditioned": f"{_BICC} --bicc_form=conditioned",
     "bicc-weight": f"{_BICC} --bicc_form=weight",
     "bicc-unrelated": f"{_BICC} --unrelated_context=true",
@@ -29,7 +31,7 @@ _OUR_ABLATIONS = {
 CONTRASTS = {  # beyond each arm's difference from its baseline
     "RCC's covariance alone: rcc − control": {"rcc": 1, "control": -1},
     "BiCC on top of RCC: both − rcc": {"both": 1, "rcc": -1},
-    "the contrast itself: bicc − bicc-unrelated": {"bicc": 1, "bicc-unrelated": -1},
+    "the same question's answers against another's: bicc − bicc-unrelated": {"bicc": 1, "bicc-unrelated": -1},
     "BiCC's gain at G = 8 − at G = 2": {"bicc": 1, "grpo": -1, "bicc-G2": -1, "grpo-G2": 1},
     "40% context − 20%": {"bicc": 1, "bicc-share20": -1},
     "40% context − 60%": {"bicc": 1, "bicc-share60": -1},
@@ -50,21 +52,14 @@ class Part:
     arms: dict[str, str]
     seeds: range
     variance_every: int  # in the arms rcc and both
-    rates: tuple[float, ...] = ()  # searched; with none, the presets' own is used
-    searched: list[str] = field(
-        default_factory=list
-    )  # the arms with a search of their own; x-y takes x's, or the first's
+    built_in: bool = False  # one of the two small tasks, and not a preset's
+    rates: tuple[float, ...] = ()  # with none, the preset's own is used
+    searched: tuple[str, ...] = ()  # arms that try each rate. Another arm x-y takes x's rate, or else the first's.
     validation: list[str] = field(default_factory=list)  # flags that score the search
-
-    @property
-    def built_in(self) -> bool:
-        """One of the two small tasks, and not a preset's."""
-        return bool(self.rates)
 
     def flags(self, arm: str, seed: int, rate: float | None, search: bool = False) -> list[str]:
         flags = [*self.common, *shlex.split(self.arms[arm]), f"--seed={seed}", *([f"--lr={rate}"] if rate else [])]
-        if arm != "grpo" or search:  # for one seed, every arm starts with the same score
-            flags.append("--eval_at_start=false")
+        flags.append(f"--eval_at_start={arm == 'grpo' and not search}")  # every arm starts with the same score
         if search:
             return flags + self.validation
         return flags + [f"--variance_every={self.variance_every}"] * (arm in ("rcc", "both"))
@@ -80,7 +75,7 @@ def equations(root: Path) -> Part:
     flags = "--max_new_tokens=16 --prompts_per_step=4 --max_steps=20 --eval_every=20 --eval_samples=4"
     common, validation = _task(root / "tasks/equations", flags)
     arms = _MAIN | {"bicc-unrelated": _OUR_ABLATIONS["bicc-unrelated"]}
-    return Part("equations", common, arms, range(5), 10, (3e-6, 1e-5, 3e-5), list(_MAIN), validation)
+    return Part("equations", common, arms, range(5), 10, True, (3e-6, 1e-5, 3e-5), tuple(_MAIN), validation)
 
 
 def chains(root: Path) -> Part:
@@ -88,8 +83,8 @@ def chains(root: Path) -> Part:
     flags = "--max_new_tokens=30 --prompts_per_step=8 --max_steps=40 --eval_every=10 --eval_samples=2"
     common, validation = _task(root / "tasks/chains", flags)
     arms = _MAIN | _PAPER_ABLATIONS | _OUR_ABLATIONS
-    model = f"--model={root}/small-model"
-    return Part("chains", [model, *common], arms, range(3), 5, (1e-4, 3e-4, 1e-3), ["grpo"], validation)
+    model = f"--model={root / SMALL_MODEL}"
+    return Part("chains", [model, *common], arms, range(3), 5, True, (1e-4, 3e-4, 1e-3), ("grpo",), validation)
 
 
 def paper(preset: str) -> Part:

@@ -10,6 +10,7 @@ import argparse
 import json
 import random
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -65,7 +66,9 @@ def _document(terms: list[int], chat: Chat, rng: random.Random) -> list[int]:
 def pretrain(target: Path, steps: int = STEPS) -> None:
     rng, held_out = random.Random(1), {tuple(terms) for part in chains().values() for terms in part}
     fresh = (terms for terms in iter(lambda: random_chain(rng), None) if tuple(terms) not in held_out)
-    with tempfile.TemporaryDirectory() as blank:
+    with tempfile.TemporaryDirectory() as blank, ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # the same weights on any number of cores
         _write_blank(Path(blank))
         torch.manual_seed(0)
         chat, model = Chat(Path(blank)), Decoder(read_config(Path(blank)))
@@ -94,5 +97,4 @@ if __name__ == "__main__":
     if args.folder.exists():
         parser.error(f"{args.folder} exists already")
     args.folder.parent.mkdir(parents=True, exist_ok=True)
-    torch.set_num_threads(1)  # the same weights on any number of cores
     pretrain(args.folder, args.steps)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, pstdev
+from statistics import fmean
 from typing import Any
 
 import plots
@@ -31,8 +31,7 @@ def _steps_to(level: float, points: Sequence[tuple[float, float]]) -> float | No
 
 
 def _training(log: _Log) -> Row:
-    figures = {key: fmean(values) for key in ("clip/wrong", "rcc/flipped") if (values := _values(log, key))}
-    figures["loss_sd"] = pstdev(_values(log, "loss"))
+    figures = {key: fmean(values) for key in ("clip/wrong", "rcc/flipped", "skipped") if (values := _values(log, key))}
     if cov := _values(log, "rcc/cov"):
         quarter = max(1, len(cov) // 4)
         figures |= {"cov_early": fmean(cov[:quarter]), "cov_late": fmean(cov[-quarter:])}
@@ -97,27 +96,30 @@ def table(rows: Sequence[Row]) -> str:
 def _score_tables(rows: Sequence[Row]) -> Iterator[str]:
     first, finished, cut, length = (_by_seed(rows, score) for score in _SCORES)
     rates = {row["arm"]: row.get("lr", "") for row in rows}
-    yield table(
-        [
-            {"arm": arm, "lr": rates[arm], "seeds": len(first[arm]), "pass@1": _cell([*first[arm].values()])}
-            | {"difference": _cell(_paired(first, {arm: 1, baseline(arm): -1}) * (arm != "grpo"), form="+.1f")}
-            | {"from": baseline(arm) * (arm != "grpo"), "right if finished": _cell([*finished[arm].values()])}
-            | {"cut, %": f"{100 * fmean(cut[arm].values()):.1f}", "length": f"{fmean(length[arm].values()):.1f}"}
-            for arm in first
-        ]
-    )
+    lines = []
+    for arm in first:
+        line = {"arm": arm, "lr": rates[arm], "seeds": len(first[arm]), "pass@1": _cell([*first[arm].values()])}
+        line["difference"] = line["from"] = ""
+        if arm != "grpo":
+            line["difference"] = _cell(_paired(first, {arm: 1, baseline(arm): -1}), form="+.1f")
+            line["from"] = baseline(arm)
+        line["right if finished"] = _cell([*finished[arm].values()])
+        line["cut, %"], line["length"] = f"{100 * fmean(cut[arm].values()):.1f}", f"{fmean(length[arm].values()):.1f}"
+        lines.append(line)
+    yield table(lines)
     differences = {name: values for name, weights in CONTRASTS.items() if (values := _paired(first, weights))}
     yield table([{"contrast": name, "pass@1": _cell(values, form="+.1f")} for name, values in differences.items()])
 
 
 def _training_table(rows: Sequence[Row]) -> str:
     steps = _by_seed(rows, "steps_to_half")
+    never = {row["arm"] for row in rows if row.get("steps_to_half") is None}  # a mean of the other seeds would flatter
     for row in rows:
-        if row.get("steps_to_half") and row["seed"] in steps["grpo"] and row["arm"] != "grpo":
+        if not never & {row["arm"], "grpo"} and row["arm"] != "grpo":
             row["steps_change"] = row["steps_to_half"] / steps["grpo"][row["seed"]] - 1
     columns = {
         "steps to half of GRPO's gain, change in %": ("steps_change", 100, "+.0f"),
-        "loss's sd": ("loss_sd", 1, ".3f"),
+        "steps not finite, %": ("skipped", 100, ".0f"),
         "wrong tokens clipped, %": ("clip/wrong", 100, ".0f"),
         "Cov, first quarter": ("cov_early", 1, ".4f"),
         "Cov, last quarter": ("cov_late", 1, ".4f"),

@@ -3,12 +3,10 @@
     python -m study.run --jobs=2                                        on 2 CPU cores
     python -m study.run --parts=config/qwen3_4b.py,config/phi4_mini.py --ranks=4   the paper's own tables, on GPUs
 
-Repeating a command resumes it, and once all runs have finished it only reports.
+Repeating a command resumes it.
 """
 
 import shutil
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,26 +19,21 @@ from pretrained import read_json
 from runfolder import read_log
 from study import plan, report
 from study.diagnose import diagnose
+from study.pretrain import pretrain
 from study.tasks import write_tasks
 
 parts: str = "equations,chains"  # comma-separated: these two, or presets to run the paper's tables with
 seeds: int = 0  # how many; 0 is 5 for equations, 3 for chains and 1 for a preset
 ranks: int = 1  # processes of each run
 jobs: int = 1  # runs side by side, which share the CPU's cores
+report_only: bool = False  # train nothing, and report on the runs that have finished
 out_dir: str = "out/study"  # the runs as <part>/<arm>/seed<n>, and the report
 
 
-def _finished(folder: Path, flags: list[str]) -> bool:
-    """Otherwise train.py is started, which resumes the run or says which setting differs."""
-    return (folder / "summary.json").is_file() and (
-        checked_settings([*flags, f"--out_dir={folder}"]).items() <= read_json(folder / "config.json").items()
-    )
-
-
 def _train(part: plan.Part, runs: dict[Path, list[str]]) -> None:
-    for folder in train_all({f: flags for f, flags in runs.items() if not _finished(f, flags)}, ranks, jobs):
-        if part.built_in:  # minutes of training are not worth half a gigabyte a run
-            shutil.rmtree(folder / "model", ignore_errors=True)
+    for folder in train_all(runs, ranks, jobs):
+        for name in ("model", "checkpoints") if part.built_in else ():  # minutes of training are not worth gigabytes
+            shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _search(part: plan.Part, root: Path) -> dict[str, float]:
@@ -59,24 +52,21 @@ def _planned(root: Path) -> list[plan.Part]:
     if len({part.name for part in planned}) < len(planned):
         raise ValueError(f"--parts must have distinct names, not {parts!r}")
     for part in planned:
-        for arm in part.arms:
-            if not checked_settings(part.flags(arm, 0, None)).get("eval_data"):
-                raise ValueError(f"the preset {part.name} sets no eval_data, so there would be nothing to compare")
+        try:
+            arms = [checked_settings(part.flags(arm, 0, None)) for arm in part.arms]
+        except ValueError as error:
+            raise ValueError(f"--parts takes equations, chains and presets: {error}") from None
+        if not arms[0].get("eval_data") or arms[0].get("eval_every") == 0:
+            raise ValueError(f"the preset {part.name} needs eval_data and eval_every, or there is nothing to compare")
     return [replace(part, seeds=range(seeds)) if seeds else part for part in planned]
 
 
-def _diagnosis(part: plan.Part, folder: Path) -> str:
-    if not (stored := folder / "diagnosis.json").is_file():
-        config = read_json(folder / "grpo/seed0/config.json")
-        problems = Path(config["data"]).with_name("validation.jsonl")
-        write_json(stored, {"rows": diagnose(config["model"], problems, config["max_new_tokens"])})
-    return f"\n## {part.name}: where w falls\n\n" + report.table(read_json(stored)["rows"])
-
-
-def _study(part: plan.Part, root: Path) -> None:
+def _measure(part: plan.Part, root: Path) -> None:
     folder = root / part.name
-    if part.name == "chains" and part.built_in and not (root / "small-model").exists():
-        subprocess.run([sys.executable, "-m", "study.pretrain", root / "small-model"], check=True)
+    if part.built_in:
+        write_tasks(root / "tasks")
+    if part.built_in and part.name == "chains" and not (root / plan.SMALL_MODEL).exists():
+        pretrain(root / plan.SMALL_MODEL)
     rates = _search(part, folder)
     runs = {
         folder / arm / f"seed{seed}": part.flags(arm, seed, rates.get(arm))
@@ -84,27 +74,38 @@ def _study(part: plan.Part, root: Path) -> None:
         for arm in part.arms
     }
     _train(part, runs)
+    if part.built_in:
+        config = read_json(folder / "grpo/seed0/config.json")
+        problems = root / "tasks" / part.name / "validation.jsonl"
+        write_json(folder / "diagnosis.json", {"rows": diagnose(config["model"], problems, config["max_new_tokens"])})
+
+
+def _report(part: plan.Part, folder: Path) -> None:
     rows = list(report.run_rows(part, folder))
+    if not {"grpo", "rcc", "both"} <= {row["arm"] for row in rows}:
+        raise ValueError(f"{folder} has too few finished runs for a report; leave out --report_only")
     (folder / "seeds.jsonl").write_text(report.json_lines(rows), encoding="utf-8")
     report.draw(part, folder, rows)
-    text = report.tables(rows) + (_diagnosis(part, folder) if part.built_in else "")
+    text = report.tables(rows)
+    if (folder / "diagnosis.json").is_file():
+        text += f"\n## {part.name}: where w falls\n\n" + report.table(read_json(folder / "diagnosis.json")["rows"])
     (folder / "tables.md").write_text(text, encoding="utf-8")
     print(f"\n{text}\nwritten to {folder}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with (
-        configurator.short_errors(ValueError, OSError, subprocess.CalledProcessError),
+        configurator.short_errors(ValueError, OSError),
         configurator.applied(globals(), configurator.parse(globals(), argv)) as settings,
     ):
         configurator.require(settings, "ranks jobs", lambda x: x > 0, "above 0")
         configurator.require(settings, "seeds", lambda x: 0 <= x <= plan.SEARCH_SEED, f"from 0 to {plan.SEARCH_SEED}")
         plots.require_matplotlib()
         root = Path(out_dir)
-        planned = _planned(root)
-        write_tasks(root / "tasks")
-        for part in planned:
-            _study(part, root)
+        for part in _planned(root):
+            if not report_only:
+                _measure(part, root)
+            _report(part, root / part.name)
 
 
 if __name__ == "__main__":

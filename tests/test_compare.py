@@ -1,10 +1,14 @@
 import json
 import shlex
+import subprocess
+import sys
+import time
 
 import pytest
-from tiny import flags, log
+from tiny import ROOT, flags, log
 
 import compare
+from runfolder import read_log
 
 
 @pytest.mark.parametrize("df, t", [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
@@ -49,9 +53,22 @@ def test_arms_train_on_the_same_problems_and_one_run_gets_a_dashboard(tiny, tmp_
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_after_a_failed_run_no_other_starts(tmp_path, jobs):
     words = [f"--common=--data={tmp_path}/absent.csv", "--arms=a:", "--seeds=0,1,2", f"--jobs={jobs}"]
-    with pytest.raises(SystemExit, match="seed[01] stopped" + ".*absent.csv" * (jobs > 1)):
+    with pytest.raises(SystemExit, match="seed[01] ended with exit code 1"):
         compare.main([*words, f"--out_dir={tmp_path}"])
     assert not (tmp_path / "a/seed2").exists()
+    assert jobs == 1 or "absent.csv" in (tmp_path / "a/seed0/output.txt").read_text()
+
+
+def test_sigterm_saves_every_running_arm(tiny, tmp_path):
+    common = shlex.join(flags(tiny, "unused", max_steps=10**6, save_every=0))
+    words = [f"--common={common}", "--arms=a:", "--seeds=0,1,2", "--jobs=2", f"--out_dir={tmp_path}"]
+    folders = [tmp_path / "a" / name for name in ("seed0", "seed1")]
+    with subprocess.Popen([sys.executable, ROOT / "compare.py", *words], stderr=subprocess.PIPE, text=True) as parent:
+        while parent.poll() is None and not all(read_log(folder / "metrics.jsonl") for folder in folders):
+            time.sleep(0.2)
+        parent.terminate()
+        assert "repeating the command resumes" in parent.stderr.read()
+    assert all(any(folder.glob("checkpoints/step-*")) for folder in folders) and not (tmp_path / "a/seed2").exists()
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_the_tables_pair_by_seed():
     assert report._steps_to(0.9, [(0, 0.1), (10, 0.4)]) is None
 
 
-def test_a_preset_gets_the_papers_tables_and_a_repeat_trains_nothing(tiny, tmp_path, monkeypatch, capsys):
+def test_a_preset_gets_the_papers_tables(tiny, tmp_path, monkeypatch, capsys):
     settings = dict(model=str(tiny), reward=f"{ROOT}/tests/rewards.py:coin", eval_data="arithmetic", eval_limit=5)
     settings |= dict(max_steps=2, eval_every=1, max_new_tokens=6, lr=1e-3)
     (tmp_path / "mine.py").write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))
@@ -123,13 +123,18 @@ def test_a_preset_gets_the_papers_tables_and_a_repeat_trains_nothing(tiny, tmp_p
     assert rows["both"]["pass@1"] == pytest.approx(last["eval/arithmetic/pass@1"], abs=1e-4)
     assert (out / "both/seed0/model").is_dir() and len(list(out.glob("*.png"))) == 2
     assert capsys.readouterr().out.count("== ") == 3
-    run.main(words)
+    run.main([*words, "--report_only"])
     assert capsys.readouterr().out.strip().startswith((out / "tables.md").read_text())
 
 
 @pytest.mark.parametrize(
     "word, message",
-    [("--parts=chain", "not a --flag"), ("--parts=chains,chains", "distinct"), ("--jobs=0", "--jobs must be")],
+    [
+        ("--parts=chain", "equations, chains and presets"),
+        ("--parts=chains,chains", "distinct"),
+        ("--jobs=0", "--jobs must be"),
+        ("--report_only", "too few finished runs"),
+    ],
 )
 def test_bad_input_is_named_before_any_run(tmp_path, word, message):
     with pytest.raises(SystemExit, match=message):
