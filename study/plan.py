@@ -30,7 +30,6 @@ _OUR_ABLATIONS = {
 }
 CONTRASTS = {  # beyond each arm's difference from its baseline
     "RCC's covariance alone: rcc − control": {"rcc": 1, "control": -1},
-    "BiCC on top of RCC: both − rcc": {"both": 1, "rcc": -1},
     "the same question's answers against another's: bicc − bicc-unrelated": {"bicc": 1, "bicc-unrelated": -1},
     "BiCC's gain at G = 8 − at G = 2": {"bicc": 1, "grpo": -1, "bicc-G2": -1, "grpo-G2": 1},
     "40% context − 20%": {"bicc": 1, "bicc-share20": -1},
@@ -74,7 +73,7 @@ def equations(root: Path) -> Part:
     """SmolLM2-135M-Instruct on one-line sums and products."""
     flags = "--max_new_tokens=16 --prompts_per_step=4 --max_steps=20 --eval_every=20 --eval_samples=4"
     common, validation = _task(root / "tasks/equations", flags)
-    arms = _MAIN | {"bicc-unrelated": _OUR_ABLATIONS["bicc-unrelated"]}
+    arms = _MAIN | {"both_at_grpo_lr": _BOTH, "bicc-unrelated": _OUR_ABLATIONS["bicc-unrelated"]}
     return Part("equations", common, arms, range(5), 10, True, (3e-6, 1e-5, 3e-5), tuple(_MAIN), validation)
 
 

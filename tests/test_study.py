@@ -59,7 +59,7 @@ def test_every_arm_is_valid_distinct_and_has_its_baseline(part):
 
 
 def test_each_arm_gets_the_rate_that_is_best_on_validation(tmp_path, monkeypatch):
-    part, peaks = plan.equations(tmp_path), dict(grpo=3e-6, bicc=3e-5, rcc=1e-5, both=3e-6, control=1e-5)
+    part, peaks = plan.equations(tmp_path), dict(grpo=3e-6, bicc=3e-5, rcc=1e-5, both=1e-5, control=1e-5)
 
     def train(part, runs):
         for folder, flags in runs.items():
@@ -70,7 +70,7 @@ def test_each_arm_gets_the_rate_that_is_best_on_validation(tmp_path, monkeypatch
             (folder / "metrics.jsonl").write_text(json.dumps({"eval/validation/pass@1": score}) + "\n")
 
     monkeypatch.setattr(run, "_train", train)
-    assert run._search(part, tmp_path) == peaks | {"bicc-unrelated": 3e-5}
+    assert run._search(part, tmp_path) == peaks | {"bicc-unrelated": 3e-5, "both_at_grpo_lr": 3e-6}
 
 
 def test_decisive_tokens_are_where_the_sides_part():
