@@ -22,7 +22,7 @@ from chat import Chat
 from grading import Graded
 from model import Decoder
 
-Form = Literal["paper", "conditioned", "weight", "upweight", "mixed", "labelled"]
+Form = Literal["paper", "conditioned", "weight"]
 Delta = Literal["mean", "sum", "conditioned", "zero"]
 
 
@@ -132,9 +132,6 @@ class Batch:
             for side in (True, False):  # the partition follows the verdicts, never a shaped reward
                 opposite = [chat.words_only(a) for a, right in zip(answers, g.right, strict=True) if right != side]
                 context, used = bicc.pack_context(opposite, budget, room, chat.encode)
-                if m.bicc_form == "labelled" and opposite:  # one whole answer, with its verdict
-                    opening = f"A {'wrong' if side else 'right'} answer to the question below:\n"
-                    context, used = chat.encode(opening) + opposite[0] + chat.encode(bicc.CLOSING), len(opposite[0])
                 prefix = bicc.conditioned_prompt(prompt, g.prompt.question_start, context)
                 for row in (b * self.size + i for i, right in enumerate(g.right) if right == side):
                     self.prefixes[row], self.context_tokens[row] = prefix, used
@@ -174,7 +171,7 @@ class Batch:
         seen = Passes(logp=zeros.clone(), old_logp=zeros.clone(), clipped=zeros.bool(), kl=zeros)
 
         # The paper's gradient flows through the pass with context. The "weight" form takes only its value.
-        as_weight = m.bicc and m.bicc_form in ("weight", "upweight")
+        as_weight = m.bicc and m.bicc_form == "weight"
         conditioned = self.score(getattr(policy, "module", policy), self.prefixes) if as_weight else None
         prefixes = self.plain if as_weight else self.prefixes
         # Each pass is (rows, their prefixes, whether it carries the objective, whether it carries the KL term).
@@ -183,9 +180,6 @@ class Batch:
         else:
             plan = [(rows, prefixes, True, False) for rows in self._split(self.rows, prefixes)]
             plan += [(rows, self.plain, False, True) for rows in self._split(self.kl_rows, self.plain)]
-        if m.bicc_form == "mixed":  # half GRPO's loss, and half the paper's
-            plan = [(rows, self.plain, True, False) for rows in self._split(self.rows, self.plain)] + plan
-            weights = weights / 2
         if not plan:
             idle_backward(policy)
 
@@ -198,14 +192,12 @@ class Batch:
                     kl = bicc.kl_penalty(logp, self.ref_logp[rows], mask)
                     terms, seen.kl[rows] = terms - m.kl_coef * kl, kl.detach()
                 if with_objective:
-                    if conditioned is not None and m.bicc_form == "weight":
+                    if conditioned is not None:
                         logp = conditioned[rows] + (logp - logp.detach())
                     old_logp = self._old_logp(logp.detach(), rows)
                     gain, seen.clipped[rows] = bicc.surrogate(
                         m.algo, logp, old_logp, advantages[rows], mask, m.clip, cap
                     )
-                    if conditioned is not None and m.bicc_form == "upweight":  # by 1/w, from 1 to 3
-                        gain = gain * (self.sampled[rows] - conditioned[rows]).exp().clamp(1, 3)
                     terms, seen.logp[rows], seen.old_logp[rows] = terms + gain, logp.detach(), old_logp
                 loss = -(weights[rows] * terms).sum()
                 (loss * (ddp.process_group.size() if ddp else 1)).backward()  # DDP averages, and we want the sum
@@ -216,7 +208,7 @@ class Batch:
 
     def _old_logp(self, logp: Tensor, rows: list[int]) -> Tensor:
         """The ratio's denominator."""
-        if self.method.bicc and self.method.bicc_form not in ("conditioned", "labelled"):
+        if self.method.bicc and self.method.bicc_form != "conditioned":
             return self.sampled[rows]  # π_old(o | q), without context
         # The first update's own pass: rounding between the sampler and the trainer then cannot trip the clip.
         return logp if self._first_logp is None else self._first_logp[rows]
