@@ -56,7 +56,8 @@ def _document(terms: list[int], chat: Chat, rng: random.Random) -> list[int]:
     def attempt() -> list[int]:
         return chat.encode(chain_solution(terms, [t + rng.choice((-1, 1)) * (rng.random() < _SLIP) for t in terms]))
 
-    prompt, answer, context = chat.prompt(Problem(chain_question(terms), "")), attempt(), []
+    prompt, answer = chat.prompt(Problem(chain_question(terms), "")), attempt()
+    context: list[int] = []
     if rng.random() < _WITH_CONTEXT:
         attempts = [answer if rng.random() < _REPEAT else attempt() for _ in range(rng.choice((1, 1, 2, 3, 4, 7)))]
         context, _ = bicc.pack_context(attempts, rng.randint(14, 84), 400, chat.encode)

@@ -130,7 +130,7 @@ def _training_table(rows: Sequence[Row]) -> str:
     return table(
         [
             {"arm": arm}
-            | {title: _cell([*_by_seed(rows, key)[arm].values()], *rest) for title, (key, *rest) in columns.items()}
+            | {title: _cell([*_by_seed(rows, c[0])[arm].values()], c[1], c[2]) for title, c in columns.items()}
             for arm in dict.fromkeys(row["arm"] for row in rows if row["arm"] != "untrained")
         ]
     )
