@@ -161,6 +161,6 @@ def draw(part: Part, root: Path, rows: Sequence[Row]) -> None:
     logs = {arm: [read_log(root / arm / f"seed{s}/metrics.jsonl") for s in first[arm]] for arm in ("rcc", "both")}
     for row in (row for runs in logs.values() for log in runs for row in log if row.get("variance/mean")):
         row["variance"] = row["variance/rcc"] / row["variance/mean"]
-    titles = {"rcc/cov": "Cov(R, δ)", "variance": "gradient variance, RCC's baseline / group mean"}
+    titles = {"rcc/cov": "Cov(R, δ)", "variance": "gradient variance, RCC / mean"}
     courses = {title: {arm: curve(runs, key) for arm, runs in logs.items()} for key, title in titles.items()}
     plots.courses(courses, root / "rcc.png")
