@@ -52,7 +52,8 @@ def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subproc
     if jobs == 1:
         return subprocess.Popen(command)
     # With more threads than cores, torch's threads spin, and a step takes ten times as long.
-    threads = max(1, len(os.sched_getaffinity(0)) // jobs)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = max(1, cores // jobs)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as log:
         return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": str(threads)})

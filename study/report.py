@@ -49,7 +49,8 @@ def run_rows(part: Part, root: Path) -> Iterator[Row]:
         log, config = read_log(folder / "metrics.jsonl"), read_json(folder / "config.json")
         search = folder.parent.name == "search"
         arm = f"search/{folder.name.partition('-')[0]}" if search else folder.parent.name
-        grpo = [] if search else read_log(root / "grpo" / folder.name / "metrics.jsonl")
+        twin = root / "grpo" / folder.name  # GRPO's run of the same seed
+        grpo = read_log(twin / "metrics.jsonl") if (twin / "summary.json").is_file() else []
         for key in (key for key in log[-1] if key.endswith("/pass@1")):
             name = key.split("/")[1]
             row = {"part": part.name, "arm": arm, "seed": config["seed"], "set": name}
