@@ -80,8 +80,8 @@ def train_all(runs: Mapping[Path, Sequence[str]], ranks: int = 1, jobs: int = 1)
                     else:
                         yield folder
         finally:
-            for child in running.values() if signal.SIGINT not in signals else ():  # the terminal sends them Ctrl-C
-                child.terminate()
+            for child in running.values():
+                child.terminate()  # it ends its step and saves
             for child in running.values():
                 child.wait()
     if signals or failures:
