@@ -1,7 +1,13 @@
 """The matrix products, where most of the time and memory go. Nothing here changes the maths."""
 
-from collections.abc import Iterator
+import ctypes
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**26}  # logits held at once: within the cache, or enough to fill a GPU
+_FEW_ROWS = 128  # up to here matmul.c is faster than the BLAS
 
 
 class Linear(nn.Linear):
@@ -19,24 +26,50 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.to(x.dtype) if self.prepared is None else self.prepared
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        if weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return F.linear(x, weight, bias)
+        return (F.linear if self.prepared is None else _decode_linear)(x, weight, bias)
 
 
 @contextmanager
 def prepared_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """For decoding, convert each weight once: to the compute dtype, and on the CPU to oneDNN's own layout."""
+    """For decoding: convert each weight to the compute dtype once, and on the CPU multiply with matmul.c."""
     layers = [module for module in model.modules() if isinstance(module, Linear)]
     try:
         for layer in layers:
-            weight = layer.weight.detach().to(dtype)
-            onednn = weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-            layer.prepared = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if onednn else weight
+            layer.prepared = layer.weight.detach().to(dtype)
         yield
     finally:
         for layer in layers:
             layer.prepared = None
+
+
+def _decode_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear. The C code checks nothing, so all that it cannot take goes to torch."""
+    plain = x.is_cpu and weight.is_cpu and x.dtype == weight.dtype == torch.float32 and not x.requires_grad
+    if not (plain and x.shape[1:] == weight.shape[1:] and 0 < len(x) <= _FEW_ROWS and (kernel := _compile())):
+        return F.linear(x, weight, bias)
+    (T, C), N = x.shape, weight.shape[0]
+    x, weight, y, scratch = x.contiguous(), weight.contiguous(), x.new_empty(T, N), x.new_empty(T + 31, C)
+    kernel(x.data_ptr(), weight.data_ptr(), y.data_ptr(), scratch.data_ptr(), T, N, C, torch.get_num_threads())
+    return y if bias is None else y.add_(bias)
+
+
+@cache
+def _compile(*flags: str) -> Callable[..., None] | None:
+    """matmul.c, built for this very CPU. That takes a quarter of a second, so nothing is kept on disk."""
+    if sys.platform != "linux":  # elsewhere torch has another OpenMP, whose threads would compete with gcc's
+        return None
+    command = ["gcc", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", *flags]
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            library = f"{folder}/matmul.so"
+            subprocess.run([*command, Path(__file__).with_suffix(".c"), "-o", library], check=True, capture_output=True)
+            kernel = ctypes.CDLL(library).linear
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", b"").decode(errors="replace").strip() or error
+        print(f"note: sampling is slower, since gcc could not build matmul.c: {cause}", file=sys.stderr)
+        return None
+    kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 4 + [ctypes.c_long] * 4, None
+    return kernel
 
 
 def _logit_chunks(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:

@@ -112,7 +112,8 @@ def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL)
             p *= p >= rising.gather(1, dropped)
         cdf = p.cumsum_(1)[of]
         token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:]).clamp(max=p.shape[1] - 1)  # NaN finds none
-    return token[:, 0], logp[of].gather(1, token)[:, 0], entropy[of]
+    rows = torch.arange(len(logp), device=logp.device)[of]
+    return token[:, 0], logp[rows, token[:, 0]], entropy[of]
 
 
 class _Slots:
