@@ -1,10 +1,13 @@
-"""Running a trainer in a fresh process, and reading its timings and peak memory."""
+"""Running trainers in fresh processes, and reading their timings and peak memory."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -25,19 +28,46 @@ class Run:
         return median(row[name] for row in self.rows[1:] or self.rows)
 
 
+def end_turn() -> None:
+    """A trainer calls this between its steps, and sleeps until measure_in_turn wakes it."""
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 def measure(*argv: object, timeout: float = 86400) -> Run:
+    return measure_in_turn([argv], timeout)[0]
+
+
+def measure_in_turn(commands: Sequence[Sequence[object]], timeout: float = 86400) -> list[Run]:
+    """One step of each trainer, then the next of each, so that all meet the same drift in the machine's speed."""
+    with ExitStack() as stack:
+        trainers = [stack.enter_context(closing(_turns(argv, timeout))) for argv in commands]
+        runs: dict[int, Run] = {}
+        while len(runs) < len(trainers):
+            runs |= {i: run for i, trainer in enumerate(trainers) if (run := next(trainer, None))}
+    return [runs[i] for i in range(len(trainers))]
+
+
+def _turns(argv: Sequence[object], timeout: float) -> Generator[Run | None, None, None]:
+    """None each time that the process ends its turn, and the result when it exits."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, *map(str, argv), f"--out_dir={folder}"]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
         timer = threading.Timer(timeout, process.kill)
         timer.start()
         try:
-            _, status, usage = os.wait4(process.pid, 0)
+            while True:
+                _, status, usage = os.wait4(process.pid, os.WUNTRACED)
+                if not os.WIFSTOPPED(status):
+                    break
+                yield None
+                os.kill(process.pid, signal.SIGCONT)
             timed_out = timer.finished.is_set()
         finally:
             timer.cancel()
+            process.kill()  # after an error elsewhere, it would sleep for ever
+            process.wait()
         if status and not timed_out:
             log.seek(0)
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-2000:]}")
         unit = 1 if sys.platform == "darwin" else 1024
-        return Run(read_log(Path(folder) / "metrics.jsonl"), usage.ru_maxrss * unit / 1e9)
+        yield Run(read_log(Path(folder) / "metrics.jsonl"), usage.ru_maxrss * unit / 1e9)

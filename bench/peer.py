@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from bench.coin import flip
+from bench.measure import end_turn
 from chat import Chat
 from data import load_problems, pick
 from memory import tune_allocator
@@ -55,6 +56,7 @@ def main() -> None:
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             rows[-1]["time/step"] += time.perf_counter()
             rows[-1]["time/update"] = rows[-1]["time/step"] - rows[-1]["time/sample"]
+            end_turn()
 
     config = GRPOConfig(
         output_dir=args.out_dir,

@@ -2,7 +2,8 @@
 
     python -m bench.speed
 
-TRL first gets one trial step with each of its settings, and then runs with the fastest.
+TRL first gets one trial step with each of its settings, and then runs with the fastest. The three trainers take
+turns step by step, so all are in memory at once: about 15 GB.
 """
 
 import argparse
@@ -11,7 +12,7 @@ from statistics import fmean
 
 import torch
 
-from bench.measure import COIN, Run, measure
+from bench.measure import COIN, measure, measure_in_turn
 from chat import Chat
 from data import load_problems, pick
 from model import Decoder
@@ -61,11 +62,14 @@ def _compare(
     best = _best_trl(work, best, changes)
     trl = [f"--{name}={value}" for name, value in best.items()]
     work.append(f"--max_steps={steps + 1}")
-    ours = ["train.py", *work, *COIN, "--lr=1e-6", "--warmup_steps=10"]
-    plain = measure(*ours, "--bicc=false", "--rcc=false")
-    runs: dict[str, Run] = {"TRL, GRPO": measure("-m", "bench.peer", *work, *trl), "ours, GRPO": plain}
-    runs["ours, BiCC + RCC"] = measure(*ours)
-    floor = _floor(data, steps + 1, plain.median("length"))
+    ours = ["-m", "bench.ours", *work, *COIN, "--lr=1e-6", "--warmup_steps=10"]
+    commands = {
+        "ours, GRPO": [*ours, "--bicc=false", "--rcc=false"],
+        "TRL, GRPO": ["-m", "bench.peer", *work, *trl],
+        "ours, BiCC + RCC": ours,
+    }
+    runs = dict(zip(commands, measure_in_turn(list(commands.values())), strict=True))
+    floor = _floor(data, steps + 1, runs["ours, GRPO"].median("length"))
     print(f"  TRL ran with {' '.join(trl)}; the floor is {floor:.1f} s")
     print(f"  {'':17} step s  sample  update  length  peak GB  speed-up  x floor  steps")
     for label, run in runs.items():
