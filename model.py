@@ -8,17 +8,16 @@ Shapes: T tokens, C model width, H query heads, K key/value heads, D head width,
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from os.path import commonprefix
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from matmul import Linear, head_logprobs
+from tree import Tree, take
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q (T, H, D), k and v (T, K, D) -> (T, H, D)
 
@@ -108,18 +107,29 @@ class Decoder(nn.Module):
     def device(self) -> torch.device:
         return self.head.weight.device
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, in_place: bool = False) -> Tensor:
         """Tokens and positions (T,) -> the head's input (T, C)."""
         angles = positions[:, None, None] * torch.cat([-self.rope_freqs, self.rope_freqs])  # (T, 1, rotated)
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
-        x = F.embedding(tokens, (self.embed or self.head).weight).to(self.compute_dtype).float()
+        table = (self.embed or self.head).weight
+        x = F.embedding(tokens, table, sparse=in_place and table.grad is not None).to(self.compute_dtype).float()
         for layer, block in enumerate(self.blocks):
             inputs = (x, cos, sin, partial(attend, layer), self.compute_dtype)
             x = _lean(block, *inputs) if self.activation_checkpointing else block(*inputs)
         return self.norm(x).to(self.compute_dtype)
 
-    def forward(self, prefixes: Sequence[list[int]], answers: Sequence[list[int]], temperature: float = 1.0) -> Tensor:
-        """log π(answers[i][t] | prefixes[i], answers[i][:t]) as (N, longest answer), padded with zeros."""
+    def forward(
+        self,
+        prefixes: Sequence[list[int]],
+        answers: Sequence[list[int]],
+        temperature: float = 1.0,
+        in_place: bool = False,
+    ) -> Tensor:
+        """log π(answers[i][t] | prefixes[i], answers[i][:t]) as (N, longest answer), padded with zeros.
+
+        `in_place` adds the head's and the embedding's gradients straight into an existing .grad, which spares two
+        V x C temporaries. It suits .backward(), and not torch.autograd.grad.
+        """
         # An answer's last token predicts nothing, and its first is predicted by the prefix's last.
         tree = Tree([prefix + answer[:-1] for prefix, answer in zip(prefixes, answers, strict=True)], self.device)
         places: dict[tuple[int, int], int] = {}  # (predicting token, target), once for all answers that open alike
@@ -129,59 +139,7 @@ class Decoder(nn.Module):
             for pair in zip(path[len(prefix) - 1 :], answer, strict=True)
         ]
         predictors, targets = torch.tensor(list(places), device=self.device).unbind(1)
-        hidden = _take(self.hidden(tree.tokens, tree.positions, tree.attend), predictors)
-        logp = head_logprobs(hidden, self.head.weight, targets, temperature)
-        logp = _take(logp[:, None], torch.tensor(index, device=self.device))[:, 0]
+        hidden = take(self.hidden(tree.tokens, tree.positions, tree.attend, in_place), predictors)
+        logp = head_logprobs(hidden, self.head.weight, targets, temperature, in_place)
+        logp = take(logp[:, None], torch.tensor(index, device=self.device))[:, 0]
         return pad_sequence(list(logp.split([len(answer) for answer in answers])), batch_first=True)
-
-
-def _take(x: Tensor, index: Tensor) -> Tensor:
-    """x[index], but with a backward pass that adds repeated rows in a fixed order, as an exact resume needs."""
-    return F.embedding(index, x.flatten(1)).unflatten(1, x.shape[1:])
-
-
-class Tree:
-    """Sequences as one row of tokens in which every shared beginning stands once.
-
-    That covers a system prompt, a group's question, each side's context, and answers that open alike. In sorted
-    order, a sequence shares the most with the one before it, and adds one run of new tokens.
-    """
-
-    def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
-        tokens: list[int] = []
-        positions: list[int] = []
-        keys: list[int] = []  # each run's whole sequence, which is what it attends to
-        self.paths: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens stand in the row
-        self._runs, self._depths = [], []  # the length of each run, and of its sequence
-        before: list[int] = []
-        path: list[int] = []
-        for i, sequence in sorted(enumerate(sequences), key=lambda item: item[1]):
-            shared = len(commonprefix([before, sequence]))
-            run = sequence[shared:]
-            before, path = sequence, [*path[:shared], *range(len(tokens), len(tokens) + len(run))]
-            self.paths[i] = path
-            if run:
-                tokens += run
-                positions += range(shared, len(sequence))
-                keys += path
-                self._runs.append(len(run))
-                self._depths.append(len(sequence))
-        self.tokens, self.positions, self._keys = (torch.tensor(x, device=device) for x in (tokens, positions, keys))
-        self._masks: list[Tensor] = []
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """One attention call a run, so the cost grows with the group's size and not with its square."""
-        if q.is_cuda:  # with enable_gqa, a mask can send CUDA to the kernel whose memory is quadratic
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        q, k, v = (x[None].transpose(1, 2) for x in (q, _take(k, self._keys), _take(v, self._keys)))
-        self._masks = self._masks or self._causal_masks(q)
-        runs = zip(q.split(self._runs, 2), k.split(self._depths, 2), v.split(self._depths, 2), self._masks, strict=True)
-        y = [F.scaled_dot_product_attention(*run, enable_gqa=q.is_cpu).transpose(1, 2) for run in runs]
-        return torch.cat(y, dim=1).squeeze(0)
-
-    def _causal_masks(self, q: Tensor) -> list[Tensor]:
-        shapes = zip(self._runs, self._depths, strict=True)
-        if q.is_cuda:  # these are never filled in: they select the flash kernel's own causal mode
-            return [causal_lower_right(run, depth) for run, depth in shapes]
-        causal = torch.full((max(self._depths),) * 2, -torch.inf, dtype=q.dtype).triu_(1)
-        return [causal[depth - run : depth, :depth] for run, depth in shapes]

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from matmul import prepared_weights
-from model import Decoder, Tree
+from model import Decoder
+from tree import Tree
 
 _PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
 _MAX_SLOTS = {"cpu": 128, "cuda": 1024}  # more rows gain no speed, and each holds a vocabulary of logits
@@ -129,8 +130,10 @@ class _Slots:
         slot_bytes += 40 * c.vocab_size * (device.type == "cuda")  # with that many rows, the draw's buffers count too
         self.count = max(1, min(answers, int(cache_bytes // slot_bytes), _MAX_SLOTS[device.type]))
         with device:
-            # Zeros, because a NaN in an unused place would pass the mask.
-            self.cache = torch.zeros(c.layers, 2, self.count, c.kv_heads, length, c.head_dim, dtype=model.compute_dtype)
+            # Zeros, because a NaN in an unused place would pass the mask. One tensor a layer, because pieces fit
+            # into the memory that the update has freed.
+            shape = 2, self.count, c.kv_heads, length, c.head_dim
+            self.cache = [torch.zeros(shape, dtype=model.compute_dtype) for _ in range(c.layers)]
             self.tokens = torch.zeros(self.count, length + 1, dtype=torch.long)  # prompt, then answer
             self.uniform, self.logp, self.entropy = torch.zeros(3, self.count, length + 1)  # aligned to the tokens
             self.position, self.limit = torch.zeros(2, self.count, dtype=torch.long)  # of the newest and last token
@@ -142,7 +145,8 @@ class _Slots:
         """The first step feeds the prompt's last token again, so the first draw is like any other."""
         start, new = len(prompt), self.sampling.max_new_tokens
         rng = np.random.default_rng([len(key), *key])  # numpy alone would take (1, 0) for (1,)
-        self.cache[:, :, slot, :, :start] = kv
+        for layer, prefilled in zip(self.cache, kv, strict=True):
+            layer[:, slot, :, :start] = prefilled
         self.tokens[slot, :start] = torch.tensor(prompt)
         self.uniform[slot, start : start + new] = torch.from_numpy(1 - rng.random(new, dtype=np.float32))
         self.position[slot], self.limit[slot], self.live[slot] = start - 1, start - 1 + new, True
@@ -154,14 +158,15 @@ class _Slots:
     def move(self, source: int, target: int) -> None:
         if source != target:
             used = int(self.position[source])
-            self.cache[:, :, target, :, :used] = self.cache[:, :, source, :, :used]
+            for layer in self.cache:
+                layer[:, target, :, :used] = layer[:, source, :, :used]
             for state in (self.tokens, self.uniform, self.logp, self.entropy, self.position, self.limit, self.live):
                 state[target] = state[source]
         self.live[source] = False
 
     def advance(self, busy: int) -> list[int]:
         """Extend the first `busy` slots by some tokens, and return those that have ended."""
-        fixed, cuda = self.sampling.fixed_shapes, self.cache.is_cuda
+        fixed, cuda = self.sampling.fixed_shapes, self.tokens.is_cuda
         steps = _BURST if fixed or cuda else 1
         rows, length = busy, int(self.position[:busy].max()) + steps
         if fixed:  # few distinct shapes, so few graphs
@@ -198,10 +203,10 @@ class _Slots:
         row = torch.arange(rows, device=position.device)
         at = position.clamp(max=length - 1)  # an idle slot may have been left further on
         hidden = torch.arange(length, device=at.device) > at[:, None, None, None]
-        mask = torch.zeros_like(hidden, dtype=self.cache.dtype).masked_fill_(hidden, -torch.inf)
+        mask = torch.zeros_like(hidden, dtype=self.model.compute_dtype).masked_fill_(hidden, -torch.inf)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.cache[layer, :, :rows, :, :length]
+            keys, values = self.cache[layer][:, :rows, :, :length]
             keys[row, :, at], values[row, :, at] = k[of], v[of]
             # The query heads of one key head stand on the query axis, so K and V are read once.
             y = F.scaled_dot_product_attention(q[of].unflatten(1, (k.shape[1], -1)), keys, values, mask)

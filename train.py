@@ -154,6 +154,9 @@ class _Run:
         adam: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "fused": True}
         if self.ranks.size == 1:
             self.optimizer = torch.optim.AdamW(self.decoder.parameters(), **adam)
+            if device.type == "cpu":  # made during a pass, gradients would scatter over the heap and leave holes
+                for p in self.decoder.parameters():
+                    p.grad = torch.zeros_like(p)
         else:
             from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
@@ -216,7 +219,8 @@ class _Run:
                     self.optimizer.step()
                 else:
                     metrics["skipped"] = 1
-                self.decoder.zero_grad(set_to_none=ranks.size == 1)  # DDP's gradients are views of its buckets
+                # A lone GPU lends the gradients' memory to the sampler. DDP's are views of its buckets.
+                self.decoder.zero_grad(set_to_none=ranks.size == 1 and ranks.device.type == "cuda")
         metrics |= means.result(ranks)
 
         end = time.perf_counter()

@@ -59,20 +59,24 @@ def micro_batches(
     rows: Sequence[int], prefixes: Sequence[list[int]], answers: Sequence[list[int]], budget: int
 ) -> Iterator[list[int]]:
     """Rows in batches of at most `budget` tokens, counting a shared prefix once. One row may exceed it alone."""
+
+    def cost(part: list[int]) -> int:
+        prefix = len(prefixes[part[0]])
+        copy = prefix // 16  # attention holds the prefix's keys and values once more for each answer
+        return prefix + sum(len(answers[row]) + copy for row in part)
+
     batch: list[int] = []
     size = 0
-    for prefix, members in groupby(sorted(rows, key=prefixes.__getitem__), key=prefixes.__getitem__):
-        family = list(members)
-        copy = len(prefix) // 16  # attention keeps the prefix's keys and values once more for each answer
-        whole = len(prefix) + sum(len(answers[row]) + copy for row in family)
-        for row in family:
-            cost = len(answers[row]) + copy + len(prefix) * (row == family[0])
-            # Splitting a family repeats its prefix, so one that can stay whole waits for the next batch.
-            if batch and size + (whole if row == family[0] and whole <= budget else cost) > budget:
+    for _, members in groupby(sorted(rows, key=prefixes.__getitem__), key=prefixes.__getitem__):
+        # Each cut in a family repeats its prefix, so take the fewest parts. Even ones need the least memory.
+        family = sorted(members, key=lambda row: len(answers[row]))
+        deals = ([family[i::n] for i in range(n)] for n in range(1, len(family) + 1))
+        for part in next(parts for parts in deals if all(len(p) == 1 or cost(p) <= budget for p in parts)):
+            if batch and size + cost(part) > budget:
                 yield batch
-                batch, size, cost = [], 0, len(answers[row]) + copy + len(prefix)
-            size += cost
-            batch.append(row)
+                batch, size = [], 0
+            batch += part
+            size += cost(part)
     if batch:
         yield batch
 
@@ -147,7 +151,9 @@ class Batch:
         return delta.view_as(self.rewards)
 
     def _logp(self, model: nn.Module, prefixes: list[list[int]], rows: list[int]) -> Tensor:
-        logp = model([prefixes[r] for r in rows], [self.answers[r] for r in rows], self.method.temperature)
+        logp = model(
+            [prefixes[r] for r in rows], [self.answers[r] for r in rows], self.method.temperature, in_place=True
+        )
         return F.pad(logp, (0, self.mask.shape[1] - logp.shape[1]))
 
     def _split(self, rows: list[int], prefixes: list[list[int]]) -> list[list[int]]:

@@ -10,6 +10,7 @@ import torch
 
 from bench.measure import COIN, measure
 from launch import launcher
+from matmul import _KEEP_LOGITS
 from model import Config, Decoder
 from pretrained import _parse_config, find_model, read_config
 
@@ -28,12 +29,15 @@ def peak_gb(c: Config, ranks: int, tokens: int, checkpointing: bool, cache_gb: f
         P = sum(p.numel() for p in Decoder(c).parameters())
     b = 2 if cuda else 4  # bytes of the compute dtype
     held = 4 * P + 8 * P / ranks + b * P + (2e9 if cuda else 0.6e9)  # weights, Adam, reference, the runtime
-    sampling = held + 4 * P * (ranks > 1) + b * P + cache_gb * 1e9  # only DDP keeps its gradients between updates
+    frees = cuda and ranks == 1  # its gradients between updates
+    sampling = held + 4 * P * (not frees) + b * P * cuda + cache_gb * 1e9
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    # A token's inputs to the two norms, gate and up, attention's q and output, and about two copies of its k and v.
-    layer = 8 * c.width + b * (2 * c.mlp_width + 3 * q + kv + 4 * (q if cuda else kv)) + 8 * (q + kv) * c.qk_norm
+    # A token's inputs to the two norms, gate and up, attention's q and output, and k and v, which CUDA copies.
+    attention = 7 * q + kv if cuda else 2 * q + 2 * kv
+    layer = 8 * c.width + b * (2 * c.mlp_width + attention) + 8 * (q + kv) * c.qk_norm
     activations = tokens * (4 * c.width * c.layers + 2 * layer if checkpointing else layer * c.layers)
-    updating = held + 4 * P + activations + 8 * c.vocab_size * c.width  # the head's and the embedding's gradients
+    head = 4 * min(tokens * c.vocab_size, _KEEP_LOGITS) + 8 * c.vocab_size * c.width * frees  # logits, new gradients
+    updating = held + 4 * P + activations + head
     return held / 1e9, sampling / 1e9, updating / 1e9
 
 

@@ -2,8 +2,8 @@
 
     python -m bench.speed
 
-TRL first gets one trial step with each of its settings, and then runs with the fastest. The three trainers take
-turns step by step, so all are in memory at once: about 15 GB.
+TRL first gets one trial step with each of its settings, and then runs with the fastest. The trainers take turns
+step by step, so all are in memory at once: about 18 GB on long.
 """
 
 import argparse
@@ -68,6 +68,8 @@ def _compare(
         "TRL, GRPO": ["-m", "bench.peer", *work, *trl],
         "ours, BiCC + RCC": ours,
     }
+    if name == "long":
+        commands["ours, GRPO, lean"] = [*commands["ours, GRPO"], "--micro_batch_tokens=512"]
     runs = dict(zip(commands, measure_in_turn(list(commands.values())), strict=True))
     floor = _floor(data, steps + 1, runs["ours, GRPO"].median("length"))
     print(f"  TRL ran with {' '.join(trl)}; the floor is {floor:.1f} s")
@@ -95,4 +97,5 @@ if __name__ == "__main__":
         trials = [{}, {"micro_batch": 16}, {"micro_batch": 8}, {"keep_memory": 0}, {"continuous": 1}]
         settings = _compare("short", "arithmetic", 24, settings, trials * search, 2 * args.steps)
     if args.only != "short":
-        _compare("long", args.gsm8k, 128, settings, [{"micro_batch": 4}, {"micro_batch": 8}] * search, args.steps)
+        trials = [{"micro_batch": 4}, {"micro_batch": 8}, {"micro_batch": 2}, {"continuous": 1}]
+        _compare("long", args.gsm8k, 128, settings, trials * search, args.steps)

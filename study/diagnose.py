@@ -43,11 +43,11 @@ def _tokens(batch: Batch, model: Decoder) -> dict[str, Tensor]:
     return {"log_w": logp.detach() - batch.sampled, "clipped": clipped, "bicc": with_context, "grpo": plain}
 
 
-def diagnose(model_name: str, data: Path, max_new_tokens: int, limit: int = 200) -> list[dict[str, str | float]]:
-    """One row for each context, side and kind of token, over the mixed groups of the first `limit` problems."""
+def diagnose(model_name: str, data: Path, max_new_tokens: int) -> list[dict[str, str | float]]:
+    """One row for each context, side and kind of token, over the mixed groups of the first 200 problems."""
     source, grader = find_model(model_name), Grader(strict=False)
     chat, model = Chat(source), load_model(source, torch.device("cpu"), trainable=False)
-    prompts = [chat.prompt(problem) for problem in load_problems(str(data), instruction="")[:limit]]
+    prompts = [chat.prompt(problem) for problem in load_problems(str(data), instruction="")[:200]]
     keys = [(0, i) for i in range(len(prompts))]
     sampled = sample(model, [p.ids for p in prompts], keys, 8, Sampling(max_new_tokens, chat.stop_ids))
     groups = [g for p, group in zip(prompts, sampled, strict=True) if (g := grader.grade(chat, p, group)).mixed]

@@ -47,6 +47,18 @@ def test_layers_see_each_shared_token_once_and_no_padding(tiny):
     assert seen == [3 + 2 + 1 + (9 + 1 + 0 + 3)]
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_in_place_passes_add_up_to_the_same_dense_gradient(tmp_path, tied):
+    write_model(tmp_path, "llama", tie_word_embeddings=tied)
+    gradients = []
+    for in_place in (False, True):
+        model = load_model(tmp_path, CPU)
+        for seed in range(3):  # the first pass finds no gradient to add to
+            model(*random_rows(random.Random(seed)), in_place=in_place).sum().backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+    assert relative_error(*gradients) < 1e-6
+
+
 def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
     gradients = []
     for dtype in (torch.float32, torch.bfloat16):
@@ -58,9 +70,9 @@ def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
     assert 0 < relative_error(gradients[1], gradients[0]) < 0.05
 
 
-def test_the_backward_pass_repeats_no_product_but_the_heads(tiny):
+def test_the_backward_pass_repeats_no_product(tiny):
     model = load_model(tiny, CPU)
     with FlopCounterMode(display=False) as counter:
         model([[1]], [[2] * 50]).sum().backward()
     body = sum(p.numel() for p in model.blocks.parameters() if p.dim() == 2)
-    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 50 * (6 * body + 8 * model.head.weight.numel())
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 50 * (6 * body + 6 * model.head.weight.numel())

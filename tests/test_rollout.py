@@ -100,7 +100,7 @@ def test_one_prefill_a_prompt_and_one_row_for_each_distinct_beginning(model):
 
 def test_the_cache_stays_within_its_bound(model):
     cache = rollout._Slots(model, Sampling(30, STOPS, cache_gb=1e-4), answers=500, length=50).cache
-    assert 0.8e5 < cache.nbytes <= 1e5
+    assert 0.8e5 < sum(layer.nbytes for layer in cache) <= 1e5
 
 
 def test_the_fixed_step_never_asks_the_device_for_a_value(model):

@@ -170,6 +170,12 @@ def test_micro_batches_cover_each_row_once_within_the_budget(seed):
         assert len(rows) == 1 or sum({len(prefixes[r]) for r in rows}) + sum(len(answers[r]) for r in rows) <= budget
 
 
+def test_a_family_over_the_budget_is_cut_once_and_evenly():
+    answers = [[0] * n for n in (90, 10, 80, 20, 70, 30, 60, 40)]
+    batches = list(micro_batches(range(8), [[1] * 10] * 8, answers, 350))
+    assert sorted(sum(len(answers[row]) for row in rows) for rows in batches) == [180, 220]
+
+
 def test_noise_in_the_sampler_is_logged_and_trips_no_clip(world):
     batch, means = world.batch(replace(METHOD, algo="gspo", bicc=False, rcc=False)), Means()
     batch.sampled += 0.05

@@ -1,0 +1,137 @@
+// The two fp32 kernels where torch is far from a CPU's peak. native.py compiles and calls them. They are optional:
+// without them torch computes the same, so nobody needs this file to follow or change the method.
+
+#include <math.h>
+#include <omp.h>
+
+#ifndef LANES
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
+#define TALL 6            // a tile's sums are TALL x WIDE: 12 vectors, which fit 16 registers beside their operands
+#define WIDE (2 * LANES)
+#define QUERIES 32        // that attention takes at once
+#define EACH(i) _Pragma("omp simd") for (int i = 0; i < QUERIES; i++)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// s = a (M, K) @ b (K, vecs * LANES), for the first TALL rows of a. Each step also fetches `pace` floats of `next`.
+static inline __attribute__((always_inline)) void tile(vec s[TALL][2], const float *a, long a_row, long a_column,
+                                                       const float *b, long b_row, long M, long K, int vecs,
+                                                       const float *next, long pace) {
+    vec sum[TALL][2] = {0};
+    for (long k = 0; k < K; k++) {  // unrolled, gcc runs out of registers
+        if (pace) __builtin_prefetch(next + k * pace);
+        for (int m = 0; m < TALL; m++)
+            for (int i = 0; i < vecs; i++)
+                sum[m][i] += a[MIN(m, M - 1) * a_row + k * a_column] * ((const vec *)(b + k * b_row))[i];
+    }
+    for (int m = 0; m < TALL; m++)
+        for (int i = 0; i < vecs; i++) s[m][i] = sum[m][i];
+}
+
+// y (T, N) = x (T, C) @ w (N, C).T for few rows, where reading w takes about as long as multiplying it. A BLAS does
+// one and then the other; this fetches the next weights while it multiplies. xt has room for T + 31 rows of x.
+void linear(const float *x, const float *w, float *y, float *xt, long T, long N, long C, long threads) {
+    long tiles = (T + WIDE - 1) / WIDE, pace = (TALL + tiles - 1) / tiles;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for
+        for (long c = 0; c < C; c++)  // xt is (tiles, C, WIDE), padded with zeros
+            for (long t = 0; t < tiles * WIDE; t++)
+                xt[(t / WIDE * C + c) * WIDE + t % WIDE] = t < T ? x[t * C + c] : 0;
+#pragma omp for nowait
+        for (long n = 0; n < N; n += TALL)
+            for (long t = 0; t < T; t += WIDE) {
+                vec s[TALL][2];
+                const float *next = w + (n + TALL + t / WIDE * pace) * C;
+                if (T - t > LANES)
+                    tile(s, w + n * C, C, 1, xt + t * C, WIDE, N - n, C, 2, next, pace);
+                else
+                    tile(s, w + n * C, C, 1, xt + t * C, WIDE, N - n, C, 1, next, pace);
+                for (long i = 0; i < MIN(WIDE, T - t); i++)
+                    for (long m = 0; m < MIN(TALL, N - n); m++) y[(t + i) * N + n + m] = s[m][i / LANES][i % LANES];
+            }
+    }
+}
+
+// c (M, N) = a (M, K) @ b (K, N), or c += that. N is a multiple of WIDE.
+static void product(float *c, long c_row, const float *a, long a_row, long a_column, const float *b, long M, long N,
+                    long K, int add) {
+    for (long m = 0; m < M; m += TALL)
+        for (long n = 0; n < N; n += WIDE) {
+            vec s[TALL][2];
+            tile(s, a + m * a_row, a_row, a_column, b + n, N, M - m, K, 2, 0, 0);
+            for (int r = 0; r < TALL && r < M - m; r++) {
+                vec *out = (vec *)(c + (m + r) * c_row + n);
+                for (int i = 0; i < 2; i++)
+                    if (add) out[i] += s[r][i];
+                    else out[i] = s[r][i];
+            }
+        }
+}
+
+// exp(x) for x <= 0, to fp32's precision and in a form that vectorises: 2^n exp(r), with Taylor's series for |r| < 0.35.
+static inline float exp_negative(float x) {
+    int n = (x > -80 ? x : -80) * 1.442695f - 0.5f;
+    float r = x - n * 0.693359375f + n * 2.1219444e-4f, e = 1;  // ln 2 in two parts, so that no digit is lost
+    for (int i = 7; i > 0; i--) e = 1 + e * r * (1.0f / i);
+    union { int bits; float value; } power = {(n + 127) << 23};
+    return x < -80 ? 0 : e * power.value;
+}
+
+// Each column i of p (n, QUERIES) becomes the softmax of its first seen[i] scores, with zeros below them.
+static void softmax(float (*restrict p)[QUERIES], const int *restrict seen, int n, float scale) {
+    float top[QUERIES], total[QUERIES] = {0};
+    EACH(i) top[i] = -INFINITY;
+    for (int j = 0; j < n; j++) EACH(i) {
+        p[j][i] = j < seen[i] ? p[j][i] * scale : -INFINITY;
+        top[i] = p[j][i] > top[i] ? p[j][i] : top[i];
+    }
+    for (int j = 0; j < n; j++) EACH(i) total[i] += p[j][i] = exp_negative(p[j][i] - top[i]);
+    EACH(i) total[i] = 1 / total[i];
+    for (int j = 0; j < n; j++) EACH(i) p[j][i] *= total[i];
+}
+
+// The gradients of y = softmax(q . k / sqrt(width)) @ v, causal within each run. Run r has the queries from starts[r]
+// in q (., H, D), and they end the sequence whose keys stand from firsts[r] in k (., K, D). dk and dv are added to.
+// D is the width padded to a multiple of 32. The scratch is (threads, 2, longest sequence, QUERIES).
+void attention_backward(const float *q, const float *k, const float *v, const float *dy, float *dq, float *dk,
+                        float *dv, float *scratch, const long *starts, const long *firsts, long runs, long H, long K,
+                        long D, long width, long longest, long threads) {
+    long G = H / K, KD = K * D;
+    float scale = 1 / sqrtf(width);
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long task = 0; task < runs * K; task++) {
+        long r = task / K, head = task % K, rows = (starts[r + 1] - starts[r]) * G, first = firsts[r] * KD + head * D;
+        float (*p)[QUERIES] = (void *)(scratch + omp_get_thread_num() * 2 * longest * QUERIES);
+        float (*ds)[QUERIES] = p + longest;
+        for (long row = 0; row < rows; row += QUERIES) {  // the queries of all heads that share this key head
+            float qs[QUERIES][D], dys[QUERIES][D], qt[D][QUERIES], dyt[D][QUERIES], mean[QUERIES] = {0};
+            long at[QUERIES], used = MIN(QUERIES, rows - row);
+            int seen[QUERIES];
+            for (long i = 0; i < QUERIES; i++) {
+                long query = MIN(row + i, rows - 1), token = starts[r] + query / G;  // spare lanes repeat the last
+                at[i] = (token * H + head * G + query % G) * D;
+                seen[i] = firsts[r + 1] - firsts[r] - (starts[r + 1] - 1 - token);
+                for (long d = 0; d < D; d++) qs[i][d] = q[at[i] + d], dys[i][d] = dy[at[i] + d];
+            }
+            for (long d = 0; d < D; d++) EACH(i) qt[d][i] = qs[i][d], dyt[d][i] = dys[i][d];
+            long n = seen[QUERIES - 1];
+            product(*p, QUERIES, k + first, KD, 1, *qt, n, QUERIES, D, 0);
+            softmax(p, seen, n, scale);
+            product(*ds, QUERIES, v + first, KD, 1, *dyt, n, QUERIES, D, 0);  // dp, and ds = p (dp - sum of p dp)
+            for (long j = 0; j < n; j++) EACH(i) mean[i] += p[j][i] * ds[j][i];
+            for (long j = 0; j < n; j++) EACH(i) ds[j][i] = p[j][i] * (ds[j][i] - mean[i]) * scale;
+            product(dk + first, KD, *ds, QUERIES, 1, *qs, n, D, used, 1);
+            product(dv + first, KD, *p, QUERIES, 1, *dys, n, D, used, 1);
+            product(*qt, QUERIES, k + first, 1, KD, *ds, D, QUERIES, n, 0);
+            for (long i = 0; i < used; i++)
+                for (long d = 0; d < D; d++) dq[at[i] + d] = qt[d][i];
+        }
+    }
+}
