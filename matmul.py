@@ -51,6 +51,12 @@ def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
     return F.linear(hidden, weight.to(hidden.dtype)).float().div_(temperature)
 
 
+def _exp_(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """exp(logits - top) in the logits' place, and each row's top."""
+    top = logits.amax(1, keepdim=True)
+    return logits.sub_(top).exp_(), top
+
+
 def _find_targets(targets: Tensor, ids: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's column in this chunk, and whether it is really there; both (T, 1)."""
     column = targets[:, None] - ids.start
@@ -69,9 +75,10 @@ class _HeadLogprobs(torch.autograd.Function):
             logits = _logits(hidden, weight[ids], temperature)
             column, here = _find_targets(targets, ids, logits)
             chosen = torch.where(here, logits.gather(1, column), chosen)
-            log_z = torch.logaddexp(log_z, logits.logsumexp(1, keepdim=True))
+            exp, top = _exp_(logits)
+            log_z = torch.logaddexp(log_z, top + exp.sum(1, keepdim=True).log())
             if len(hidden) * ids.stop <= keep:
-                kept.append(logits)
+                kept += exp, top
         ctx.save_for_backward(hidden, weight, targets, log_z, *kept)
         ctx.temperature, ctx.in_place = temperature, in_place
         return (chosen - log_z).squeeze(1)
@@ -82,12 +89,12 @@ class _HeadLogprobs(torch.autograd.Function):
         in_place = ctx.in_place and weight.grad is not None
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = weight.grad if in_place else torch.zeros_like(weight)
+        scale = grad[:, None] / ctx.temperature
         for i, ids in enumerate(_slices(hidden, weight)):
-            logits = kept[i] if i < len(kept) else _logits(hidden, weight[ids], ctx.temperature)
+            exp, top = kept[2 * i : 2 * i + 2] or _exp_(_logits(hidden, weight[ids], ctx.temperature))
             # d log p(y) / d logits = (onehot(y) - p) / temperature
-            column, here = _find_targets(targets, ids, logits)
-            p_minus_onehot = (logits - log_z).exp_().scatter_add_(1, column, -here.float())
-            grad_logits = p_minus_onehot.mul_(-grad[:, None] / ctx.temperature).to(hidden.dtype)
+            column, here = _find_targets(targets, ids, exp)
+            grad_logits = (exp * (-scale * (top - log_z).exp())).scatter_add_(1, column, scale * here).to(hidden.dtype)
             grad_hidden += grad_logits @ weight[ids].to(hidden.dtype)
             grad_weight[ids] += grad_logits.T @ hidden
         return grad_hidden.to(hidden.dtype), None if in_place else grad_weight, None, None, None, None

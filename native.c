@@ -1,5 +1,5 @@
-// The two fp32 kernels where torch is far from a CPU's peak. native.py compiles and calls them. They are optional:
-// without them torch computes the same, so nobody needs this file to follow or change the method.
+// Three fp32 kernels where torch is far from a CPU's peak: linear, attention_backward and decode_attention.
+// native.py compiles and calls them. Without them torch computes the same, so the method needs none of this file.
 
 #include <math.h>
 #include <omp.h>
@@ -25,7 +25,7 @@ static inline __attribute__((always_inline)) void tile(vec s[TALL][2], const flo
                                                        const float *next, long pace) {
     vec sum[TALL][2] = {0};
     for (long k = 0; k < K; k++) {  // unrolled, gcc runs out of registers
-        if (pace) __builtin_prefetch(next + k * pace);
+        __builtin_prefetch(next + k * pace);
         for (int m = 0; m < TALL; m++)
             for (int i = 0; i < vecs; i++)
                 sum[m][i] += a[MIN(m, M - 1) * a_row + k * a_column] * ((const vec *)(b + k * b_row))[i];
@@ -65,7 +65,7 @@ static void product(float *c, long c_row, const float *a, long a_row, long a_col
     for (long m = 0; m < M; m += TALL)
         for (long n = 0; n < N; n += WIDE) {
             vec s[TALL][2];
-            tile(s, a + m * a_row, a_row, a_column, b + n, N, M - m, K, 2, 0, 0);
+            tile(s, a + m * a_row, a_row, a_column, b + n, N, M - m, K, 2, b, 0);
             for (int r = 0; r < TALL && r < M - m; r++) {
                 vec *out = (vec *)(c + (m + r) * c_row + n);
                 for (int i = 0; i < 2; i++)
@@ -133,5 +133,42 @@ void attention_backward(const float *q, const float *k, const float *v, const fl
             for (long i = 0; i < used; i++)
                 for (long d = 0; d < D; d++) dq[at[i] + d] = qt[d][i];
         }
+    }
+}
+
+static inline float dot(const float *a, const float *b, long D) {
+    vec s = {0};
+    for (long d = 0; d < D; d += WIDE)
+        for (int i = 0; i < 2; i++) s += ((const vec *)(a + d))[i] * ((const vec *)(b + d))[i];
+    typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+    four sum = *(four *)&s;
+    for (int i = 1; i < LANES / 4; i++) sum += ((four *)&s)[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// A decode step's y = softmax(q . k / sqrt(D)) @ v, with q and y (T, H, D) and a cache of (slots, K, L, D). Query t
+// reads only places 0 to at[t] of slot[t]. D is a multiple of 32, and the scratch is (threads, H / K, L).
+void decode_attention(const float *q, const float *k, const float *v, const long *slot, const long *at, float *y,
+                      float *scratch, long T, long H, long K, long L, long D, long threads) {
+    long G = H / K;
+    float scale = 1 / sqrtf(D);
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+    for (long task = 0; task < T * K; task++) {
+        long n = at[task / K] + 1, first = (slot[task / K] * K + task % K) * L * D;
+        float *p = scratch + omp_get_thread_num() * G * L;
+        for (long j = 0; j < n; j++) {
+            for (long d = first + j * D; d < first + (j + 1) * D; d += 16)
+                __builtin_prefetch(k + d + 8 * D), __builtin_prefetch(v + d, 0, 2);
+            for (long g = 0; g < G; g++) p[g * L + j] = scale * dot(q + (task * G + g) * D, k + first + j * D, D);
+        }
+        for (float *row = p; row < p + G * L; row += L) {
+            float top = -INFINITY, total = 0;
+#pragma omp simd reduction(max : top)
+            for (long j = 0; j < n; j++) top = row[j] > top ? row[j] : top;
+#pragma omp simd reduction(+ : total)
+            for (long j = 0; j < n; j++) total += row[j] = exp_negative(row[j] - top);
+            for (long j = 0; j < n; j++) row[j] /= total;
+        }
+        product(y + task * G * D, D, p, L, 1, v + first, G, D, n, 0);
     }
 }

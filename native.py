@@ -63,3 +63,16 @@ def attention_backward(
     bounds = [torch.tensor([0, *accumulate(lengths)], device="cpu") for lengths in (runs, depths)]
     _call("attention_backward", [q, k, v, grad, *grads, scratch, *bounds], [len(runs), H, K, q.shape[2], D, longest])
     return tuple(x[..., :D] for x in grads)
+
+
+def decode_attention(q: Tensor, cache: Tensor, slots: Tensor, at: Tensor) -> Tensor:
+    """Query t of q (T, H, D) sees places 0 to at[t] of slots[t] in the cache (2, slots, K, L, D). 32 must divide D."""
+    (T, H, D), (_, count, K, L, _) = q.shape, cache.shape
+    fits = cache.shape == (2, count, K, L, D) and cache.is_contiguous() and H % K == D % 32 == 0
+    inside = all(0 <= slot < count and 0 <= end < L for slot, end in zip(slots.tolist(), at.tolist(), strict=True))
+    if not (fits and inside and len(at) == T):
+        raise ValueError(f"queries {tuple(q.shape)} and their places do not fit the cache {tuple(cache.shape)}")
+    y, scratch = q.new_empty(T, H, D), q.new_empty(torch.get_num_threads(), H // K, L)
+    places = [x.long().contiguous() for x in (slots, at)]
+    _call("decode_attention", [q.contiguous(), cache[0], cache[1], *places, y, scratch], [T, H, K, L, D])
+    return y

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import native
 from matmul import prepared_weights
 from model import Decoder
 from tree import Tree
@@ -91,11 +92,11 @@ def _prefill_together(model: Decoder, prompts: Sequence[list[int]]) -> list[Tens
     layers = []
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        layers.extend([k, v])
+        layers.append(torch.stack([k, v], dim=1))  # a copy, since the views would keep q alive too
         return tree.attend(layer, q, k, v)
 
     model.hidden(tree.tokens, tree.positions, attend)
-    kv = torch.stack(layers, dim=1).unflatten(1, (-1, 2))  # (T, layers, 2, K, D)
+    kv = torch.stack(layers, dim=1)  # (T, layers, 2, K, D)
     return [kv[path].movedim(0, 3) for path in tree.paths]
 
 
@@ -204,15 +205,18 @@ class _Slots:
         at = position.clamp(max=length - 1)  # an idle slot may have been left further on
         hidden = torch.arange(length, device=at.device) > at[:, None, None, None]
         mask = torch.zeros_like(hidden, dtype=self.model.compute_dtype).masked_fill_(hidden, -torch.inf)
+        places = row[distinct], at[distinct]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache[layer][:, :rows, :, :length]
             keys[row, :, at], values[row, :, at] = k[of], v[of]
+            if not self.sampling.fixed_shapes and q.shape[2] % 32 == 0 and native.takes(q, keys):
+                return native.decode_attention(q, self.cache[layer], *places)
             # The query heads of one key head stand on the query axis, so K and V are read once.
             y = F.scaled_dot_product_attention(q[of].unflatten(1, (k.shape[1], -1)), keys, values, mask)
             return y.flatten(1, 2)[distinct]
 
-        logits = self.model.head(self.model.hidden(self.tokens[row, at][distinct], at[distinct], attend))
+        logits = self.model.head(self.model.hidden(self.tokens[places], at[distinct], attend))
         new = row, position + 1
         token, self.logp[new], self.entropy[new] = _draw(logits, self.uniform[new], self.sampling, of)
         self.tokens[new] = token

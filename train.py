@@ -155,8 +155,7 @@ class _Run:
         if self.ranks.size == 1:
             self.optimizer = torch.optim.AdamW(self.decoder.parameters(), **adam)
             if device.type == "cpu":  # made during a pass, gradients would scatter over the heap and leave holes
-                for p in self.decoder.parameters():
-                    p.grad = torch.zeros_like(p)
+                idle_backward(self.policy)
         else:
             from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 

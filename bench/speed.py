@@ -69,7 +69,7 @@ def _compare(
         "ours, BiCC + RCC": ours,
     }
     if name == "long":
-        commands["ours, GRPO, lean"] = [*commands["ours, GRPO"], "--micro_batch_tokens=512"]
+        commands["ours, GRPO, lean"] = [*commands["ours, GRPO"], "--activation_checkpointing=true"]
     runs = dict(zip(commands, measure_in_turn(list(commands.values())), strict=True))
     floor = _floor(data, steps + 1, runs["ours, GRPO"].median("length"))
     print(f"  TRL ran with {' '.join(trl)}; the floor is {floor:.1f} s")

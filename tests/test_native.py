@@ -1,10 +1,11 @@
 import random
 import shutil
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
-from tiny import CPU, relative_error
+from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 
 import native
 from pretrained import load_model
@@ -72,9 +73,40 @@ def test_shapes_that_do_not_fit_never_reach_the_c_code(runs, depths):
         native.attention_backward(*torch.ones(4, 5, 1, 32), runs, depths)
 
 
-def test_torch_alone_draws_the_same_answers_and_gives_the_same_gradient(tiny, monkeypatch):
+@pytest.mark.parametrize("seed", range(10))
+def test_decode_attention_is_the_formula_and_reads_no_further_than_its_place(lanes, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    kv_heads, group, width = rng.randint(1, 3), rng.randint(1, 8), rng.choice([32, 64, 96, 128])
+    cache, q = torch.randn(2, 6, kv_heads, 70, width), torch.randn(4, kv_heads * group, width)
+    slots, at = torch.randperm(6)[:4], torch.tensor([0, 69, *rng.sample(range(70), 2)])
+    for slot, end in zip(slots, at, strict=True):
+        cache[:, slot, :, end + 1 :] = torch.nan
+    for y, query, slot, end in zip(native.decode_attention(q, cache, slots, at), q, slots, at, strict=True):
+        k, v = cache[:, slot, :, : end + 1].double().repeat_interleave(group, dim=1)
+        p = (torch.einsum("hd,hjd->hj", query.double(), k) / width**0.5).softmax(1)
+        assert relative_error(y, torch.einsum("hj,hjd->hd", p, v)) < 1e-6
+    for places in ((slots + 6, at), (slots, at + 1), (slots, at - 1), (slots[1:], at[1:])):
+        with pytest.raises(ValueError, match="do not fit"):
+            native.decode_attention(q, cache, *places)
+
+
+def test_the_sampler_matches_transformers_while_slots_are_reused(tmp_path, monkeypatch):
+    write_model(tmp_path, "qwen3", head_dim=32)
+    monkeypatch.setattr(native, "decode_attention", Mock(wraps=native.decode_attention))
+    prompts, sampling = [[1, 2, 3], list(range(40, 70)), [5]], Sampling(30, range(200, 220), 0.5, cache_gb=3e-4)
+    groups, theirs = sample(load_model(tmp_path, CPU), prompts, [(0,), (1,), (2,)], 6, sampling), oracle(tmp_path)
+    assert 1 < native.decode_attention.call_args.args[1].shape[1] < 18
+    for group in groups:
+        for answer, logp in zip(group.answers, group.logp, strict=True):
+            assert torch.allclose(logp, oracle_logp(theirs, group.prompt, answer, 0.5), atol=1e-4)
+
+
+def test_torch_alone_draws_the_same_answers_and_gives_the_same_gradient(tmp_path, monkeypatch):
+    write_model(tmp_path, "llama", head_dim=32)
+
     def step():
-        model = load_model(tiny, CPU)
+        model = load_model(tmp_path, CPU)
         (group,) = sample(model, [[1, 2, 3]], [(0,)], 6, Sampling(20, {200}))
         model([group.prompt] * 6, group.answers).sum().backward()
         return group.answers, torch.cat([p.grad.flatten() for p in model.parameters()])
