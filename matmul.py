@@ -70,7 +70,8 @@ class _HeadLogprobs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, in_place: bool, keep: int
     ) -> Tensor:
         chosen = torch.zeros(len(hidden), 1, device=hidden.device)
-        log_z, kept = torch.full_like(chosen, -torch.inf), []
+        log_z = torch.full_like(chosen, -torch.inf)
+        kept: list[Tensor] = []
         for ids in _slices(hidden, weight):
             logits = _logits(hidden, weight[ids], temperature)
             column, here = _find_targets(targets, ids, logits)

@@ -65,12 +65,18 @@ def micro_batches(
         copy = prefix // 16  # attention holds the prefix's keys and values once more for each answer
         return prefix + sum(len(answers[row]) + copy for row in part)
 
+    def deal(family: list[int], count: int) -> list[list[int]]:
+        parts = [[row] for row in family[:count]]
+        for row in family[count:]:
+            min(parts, key=cost).append(row)
+        return parts
+
     batch: list[int] = []
     size = 0
     for _, members in groupby(sorted(rows, key=prefixes.__getitem__), key=prefixes.__getitem__):
-        # Each cut in a family repeats its prefix, so take the fewest parts. Even ones need the least memory.
-        family = sorted(members, key=lambda row: len(answers[row]))
-        deals = ([family[i::n] for i in range(n)] for n in range(1, len(family) + 1))
+        # Each cut in a family repeats its prefix, so cut it into as few parts as fit. Even ones need the least memory.
+        family = sorted(members, key=lambda row: -len(answers[row]))
+        deals = (deal(family, count) for count in range(1, len(family) + 1))
         for part in next(parts for parts in deals if all(len(p) == 1 or cost(p) <= budget for p in parts)):
             if batch and size + cost(part) > budget:
                 yield batch

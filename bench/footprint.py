@@ -10,7 +10,7 @@ import torch
 
 from bench.measure import COIN, measure
 from launch import launcher
-from matmul import _KEEP_LOGITS
+from matmul import _CHUNK_LOGITS, _KEEP_LOGITS
 from model import Config, Decoder
 from pretrained import _parse_config, find_model, read_config
 
@@ -36,7 +36,8 @@ def peak_gb(c: Config, ranks: int, tokens: int, checkpointing: bool, cache_gb: f
     attention = 7 * q + kv if cuda else 2 * q + 2 * kv
     layer = 8 * c.width + b * (2 * c.mlp_width + attention) + 8 * (q + kv) * c.qk_norm
     activations = tokens * (4 * c.width * c.layers + 2 * layer if checkpointing else layer * c.layers)
-    head = 4 * min(tokens * c.vocab_size, _KEEP_LOGITS) + 8 * c.vocab_size * c.width * frees  # logits, new gradients
+    logits = min(tokens * c.vocab_size, _KEEP_LOGITS) + 2 * _CHUNK_LOGITS["cuda" if cuda else "cpu"]
+    head = 4 * logits + 8 * c.vocab_size * c.width * frees  # and the head's and the embedding's new gradients
     updating = held + 4 * P + activations + head
     return held / 1e9, sampling / 1e9, updating / 1e9
 

@@ -1,13 +1,13 @@
 """Running trainers in fresh processes, and reading their timings and peak memory."""
 
 import os
-import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -30,7 +30,9 @@ class Run:
 
 def end_turn() -> None:
     """A trainer calls this between its steps, and sleeps until measure_in_turn wakes it."""
-    os.kill(os.getpid(), signal.SIGSTOP)
+    os.write(0, b".")  # its standard input is a socket
+    if not os.read(0, 1):
+        raise SystemExit("the benchmark has ended")
 
 
 def measure(*argv: object, timeout: float = 86400) -> Run:
@@ -49,22 +51,24 @@ def measure_in_turn(commands: Sequence[Sequence[object]], timeout: float = 86400
 
 def _turns(argv: Sequence[object], timeout: float) -> Generator[Run | None, None, None]:
     """None each time that the process ends its turn, and the result when it exits."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+    ours, theirs = socket.socketpair()
+    with ours, tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, *map(str, argv), f"--out_dir={folder}"]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        with theirs:
+            env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+            process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=log, stderr=log, env=env)
         timer = threading.Timer(timeout, process.kill)
         timer.start()
         try:
-            while True:
-                _, status, usage = os.wait4(process.pid, os.WUNTRACED)
-                if not os.WIFSTOPPED(status):
-                    break
-                yield None
-                os.kill(process.pid, signal.SIGCONT)
+            with suppress(ConnectionError):
+                while ours.recv(1):
+                    yield None
+                    ours.send(b".")
+            _, status, usage = os.wait4(process.pid, 0)
             timed_out = timer.finished.is_set()
         finally:
             timer.cancel()
-            process.kill()  # after an error elsewhere, it would sleep for ever
+            process.kill()  # if an error elsewhere brought us here
             process.wait()
         if status and not timed_out:
             log.seek(0)

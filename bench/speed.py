@@ -97,5 +97,10 @@ if __name__ == "__main__":
         trials = [{}, {"micro_batch": 16}, {"micro_batch": 8}, {"keep_memory": 0}, {"continuous": 1}]
         settings = _compare("short", "arithmetic", 24, settings, trials * search, 2 * args.steps)
     if args.only != "short":
-        trials = [{"micro_batch": 4}, {"micro_batch": 8}, {"micro_batch": 2}, {"continuous": 1}]
+        trials = [
+            {"micro_batch": 4},
+            {"micro_batch": 8},
+            {"micro_batch": 2},
+            {"continuous": 1 - settings["continuous"]},
+        ]
         _compare("long", args.gsm8k, 128, settings, trials * search, args.steps)

@@ -170,10 +170,13 @@ def test_micro_batches_cover_each_row_once_within_the_budget(seed):
         assert len(rows) == 1 or sum({len(prefixes[r]) for r in rows}) + sum(len(answers[r]) for r in rows) <= budget
 
 
-def test_a_family_over_the_budget_is_cut_once_and_evenly():
-    answers = [[0] * n for n in (90, 10, 80, 20, 70, 30, 60, 40)]
-    batches = list(micro_batches(range(8), [[1] * 10] * 8, answers, 350))
-    assert sorted(sum(len(answers[row]) for row in rows) for rows in batches) == [180, 220]
+@pytest.mark.parametrize(
+    "prefix, lengths, budget, sizes",
+    [(10, [90, 10, 80, 20, 70, 30, 60, 40], 350, [200, 200]), (500, [40] * 7 + [740], 1280, [280, 740])],
+)
+def test_a_family_over_the_budget_is_cut_once_and_evenly(prefix, lengths, budget, sizes):
+    batches = micro_batches(range(8), [[1] * prefix] * 8, [[0] * n for n in lengths], budget)
+    assert sorted(sum(lengths[row] for row in rows) for rows in batches) == sizes
 
 
 def test_noise_in_the_sampler_is_logged_and_trips_no_clip(world):
