@@ -75,7 +75,7 @@ class Tree:
 class _NativeBackward(torch.autograd.Function):
     """The same attention, with native.c's backward pass. No run keeps copies of its keys, values and output.
 
-    The forward pass stays torch's, so that the logits are transformers' to the last bit.
+    The forward pass stays torch's, so that it rounds as transformers does.
     """
 
     @staticmethod
