@@ -21,12 +21,19 @@ class Linear(nn.Linear):
     prepared: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.decodes(x):
+            return self.decode(x)
         weight = self.weight.to(x.dtype) if self.prepared is None else self.prepared
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        decoding = self.prepared is not None and not x.requires_grad and x.dim() == 2 and x.shape[0] <= _FEW_ROWS
-        if decoding and native.takes(x, weight):
-            return native.linear(x, weight) if bias is None else native.linear(x, weight).add_(bias)
-        return F.linear(x, weight, bias)
+        return F.linear(x, weight, None if self.bias is None else self.bias.to(x.dtype))
+
+    def decodes(self, x: Tensor) -> bool:
+        if self.prepared is None or x.requires_grad or x.dim() != 2:
+            return False
+        return x.shape[0] <= _FEW_ROWS and native.takes(x, self.prepared)
+
+    def decode(self, x: Tensor, **before: Any) -> Tensor:
+        y = native.linear(x, self.weight, **before)
+        return y if self.bias is None else y.add_(self.bias)
 
 
 @contextmanager
@@ -47,14 +54,21 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
-def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    return F.linear(hidden, weight.to(hidden.dtype)).float().div_(temperature)
+def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(hidden, weight.to(hidden.dtype)).float()
 
 
-def _exp_(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """exp(logits - top) in the logits' place, and each row's top."""
-    top = logits.amax(1, keepdim=True)
-    return logits.sub_(top).exp_(), top
+def _exp_(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """exp(logits / temperature - shift) in the logits' place, each row's shift, and its logsumexp; both (T, 1)."""
+    if native.takes(logits):
+        log_z = native.softmax_(logits, temperature)[0][:, None]
+        return logits, log_z, log_z
+    top = logits.div_(temperature).amax(1, keepdim=True)
+    return logits.sub_(top).exp_(), top, top + logits.sum(1, keepdim=True).log()
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    total.addmm_(a, b) if total.dtype == a.dtype else total.add_(a @ b)
 
 
 def _find_targets(targets: Tensor, ids: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,13 +87,13 @@ class _HeadLogprobs(torch.autograd.Function):
         log_z = torch.full_like(chosen, -torch.inf)
         kept: list[Tensor] = []
         for ids in _slices(hidden, weight):
-            logits = _logits(hidden, weight[ids], temperature)
+            logits = _logits(hidden, weight[ids])
             column, here = _find_targets(targets, ids, logits)
-            chosen = torch.where(here, logits.gather(1, column), chosen)
-            exp, top = _exp_(logits)
-            log_z = torch.logaddexp(log_z, top + exp.sum(1, keepdim=True).log())
+            chosen = torch.where(here, logits.gather(1, column) / temperature, chosen)
+            exp, shift, part = _exp_(logits, temperature)
+            log_z = torch.logaddexp(log_z, part)
             if len(hidden) * ids.stop <= keep:
-                kept += exp, top
+                kept += exp, shift
         ctx.save_for_backward(hidden, weight, targets, log_z, *kept)
         ctx.temperature, ctx.in_place = temperature, in_place
         return (chosen - log_z).squeeze(1)
@@ -92,12 +106,13 @@ class _HeadLogprobs(torch.autograd.Function):
         grad_weight = weight.grad if in_place else torch.zeros_like(weight)
         scale = grad[:, None] / ctx.temperature
         for i, ids in enumerate(_slices(hidden, weight)):
-            exp, top = kept[2 * i : 2 * i + 2] or _exp_(_logits(hidden, weight[ids], ctx.temperature))
+            exp, shift = kept[2 * i : 2 * i + 2] or _exp_(_logits(hidden, weight[ids]), ctx.temperature)[:2]
             # d log p(y) / d logits = (onehot(y) - p) / temperature
             column, here = _find_targets(targets, ids, exp)
-            grad_logits = (exp * (-scale * (top - log_z).exp())).scatter_add_(1, column, scale * here).to(hidden.dtype)
-            grad_hidden += grad_logits @ weight[ids].to(hidden.dtype)
-            grad_weight[ids] += grad_logits.T @ hidden
+            grad_logits = (exp * (-scale * (shift - log_z).exp())).scatter_add_(1, column, scale * here)
+            grad_logits = grad_logits.to(hidden.dtype)
+            _add_product(grad_hidden, grad_logits, weight[ids].to(hidden.dtype))
+            _add_product(grad_weight[ids], grad_logits.T, hidden)
         return grad_hidden.to(hidden.dtype), None if in_place else grad_weight, None, None, None, None
 
 

@@ -8,14 +8,13 @@ Shapes: T tokens, C model width, H query heads, K key/value heads, D head width,
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
+from layers import RMSNorm, lean, project, rotate, swiglu
 from matmul import Linear, head_logprobs
 from tree import Tree, take
 
@@ -42,52 +41,30 @@ class Config:
     mlp_bias: bool = False
 
 
-class _RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rope: the halves (a, b) of each head become (a·cos - b·sin, b·cos + a·sin). `sin` holds the signs."""
-    rotated = sin.shape[-1]
-    if rotated < x.shape[-1]:
-        return torch.cat([_rotate(x[..., :rotated], cos, sin), x[..., rotated:]], dim=-1)
-    return x * cos + x.roll(rotated // 2, -1) * sin
-
-
-def _lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Keep only the inputs for the backward pass, and recompute the rest there.
-
-    Recomputation stops short of a closing matrix product, so for a norm or an activation before one it is nearly free.
-    """
-    if not torch.is_grad_enabled():
-        return function(*inputs)
-    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-
 class _Block(nn.Module):
     def __init__(self, c: Config) -> None:
         super().__init__()
         self.config = c
-        self.attn_norm = _RMSNorm(c.width, c.norm_eps)
+        self.attn_norm = RMSNorm(c.width, c.norm_eps)
         self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, c.qkv_bias)
         if c.qk_norm:
-            self.q_norm, self.k_norm = _RMSNorm(c.head_dim, c.norm_eps), _RMSNorm(c.head_dim, c.norm_eps)
+            self.q_norm, self.k_norm = RMSNorm(c.head_dim, c.norm_eps), RMSNorm(c.head_dim, c.norm_eps)
         self.out = Linear(c.heads * c.head_dim, c.width, c.out_bias)
-        self.mlp_norm = _RMSNorm(c.width, c.norm_eps)
+        self.mlp_norm = RMSNorm(c.width, c.norm_eps)
         self.gate_up = Linear(c.width, 2 * c.mlp_width, c.mlp_bias)
         self.down = Linear(c.mlp_width, c.width, c.mlp_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor], dtype: torch.dtype) -> Tensor:
-        c = self.config
-        qkv = _lean(lambda x: self.qkv(self.attn_norm(x).to(dtype)), x).unflatten(1, (-1, c.head_dim))
-        qk, v = qkv.split([c.heads + c.kv_heads, c.kv_heads], dim=1)
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor], dtype: torch.dtype, in_place: bool
+    ) -> Tensor:
+        c, apply = self.config, partial(project, dtype=dtype, in_place=in_place)
+        qkv = apply(self.qkv, self.attn_norm, x).view(x.shape[0], -1, c.head_dim)
+        qk, v = qkv.split_with_sizes([c.heads + c.kv_heads, c.kv_heads], dim=1)
         if c.qk_norm:
             qk = torch.cat([self.q_norm(qk[:, : c.heads]), self.k_norm(qk[:, c.heads :])], dim=1)
-        q, k = _rotate(qk, cos, sin).to(dtype).split([c.heads, c.kv_heads], dim=1)
-        x = x + self.out(attend(q, k, v).flatten(1))
-        gate, up = _lean(lambda x: self.gate_up(self.mlp_norm(x).to(dtype)), x).chunk(2, dim=1)
-        return x + _lean(lambda gate, up: self.down(F.silu(gate) * up), gate, up)
+        q, k = rotate(qk, cos, sin).to(dtype).split_with_sizes([c.heads, c.kv_heads], dim=1)
+        x = apply(self.out, None, attend(q, k, v).flatten(1)).float().add_(x)
+        return apply(self.down, swiglu, apply(self.gate_up, self.mlp_norm, x)).float().add_(x)
 
 
 class Decoder(nn.Module):
@@ -99,7 +76,7 @@ class Decoder(nn.Module):
         self.head = Linear(config.width, config.vocab_size, bias=False)
         self.embed = None if config.tied else nn.Embedding(config.vocab_size, config.width)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.layers))
-        self.norm = _RMSNorm(config.width, config.norm_eps)
+        self.norm = RMSNorm(config.width, config.norm_eps)
         self.rope_freqs: Tensor
         self.register_buffer("rope_freqs", torch.tensor(config.rope_freqs, device="cpu"), persistent=False)
 
@@ -114,8 +91,8 @@ class Decoder(nn.Module):
         table = (self.embed or self.head).weight
         x = F.embedding(tokens, table, sparse=in_place and table.grad is not None).to(self.compute_dtype).float()
         for layer, block in enumerate(self.blocks):
-            inputs = (x, cos, sin, partial(attend, layer), self.compute_dtype)
-            x = _lean(block, *inputs) if self.activation_checkpointing else block(*inputs)
+            inputs = (x, cos, sin, partial(attend, layer), self.compute_dtype, in_place)
+            x = lean(block, *inputs) if self.activation_checkpointing else block(*inputs)
         return self.norm(x).to(self.compute_dtype)
 
     def forward(

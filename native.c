@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <omp.h>
+#include <string.h>
 
 #ifndef LANES
 #ifdef __AVX512F__
@@ -34,16 +35,51 @@ static inline __attribute__((always_inline)) void tile(vec s[TALL][2], const flo
         for (int i = 0; i < vecs; i++) s[m][i] = sum[m][i];
 }
 
-// y (T, N) = x (T, C) @ w (N, C).T for few rows, where reading w takes about as long as multiplying it. A BLAS does
-// one and then the other; this fetches the next weights while it multiplies. xt has room for T + 31 rows of x.
-void linear(const float *x, const float *w, float *y, float *xt, long T, long N, long C, long threads) {
+// exp(x) for x <= 0, to fp32's precision and in a form that vectorises: 2^n exp(r), with Taylor's series for |r| < 0.35.
+static inline float exp_negative(float x) {
+    int n = (x > -80 ? x : -80) * 1.442695f - 0.5f;
+    float r = x - n * 0.693359375f + n * 2.1219444e-4f, e = 1;  // ln 2 in two parts, so that no digit is lost
+    for (int i = 7; i > 0; i--) e = 1 + e * r * (1.0f / i);
+    union { int bits; float value; } power = {(n + 127) << 23};
+    return x < -80 ? 0 : e * power.value;
+}
+
+static inline float sigmoid(float x) {
+    float e = exp_negative(-fabsf(x));
+    return (x < 0 ? e : 1) / (1 + e);
+}
+
+static inline float inverse_rms(const float *x, long C, float eps) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (long c = 0; c < C; c++) sum += x[c] * x[c];
+    return 1 / sqrtf(sum / C + eps);
+}
+
+// y (T, N) = h (T, C) @ w (N, C).T for few rows, where reading w takes about as long as multiplying it. A BLAS does
+// one and then the other; this fetches the next weights while it multiplies. h is x, or its RMS norm if there is a
+// gain, or SwiGLU of x (T, 2C) if `gated`. xt has room for T + 31 rows of h.
+void linear(const float *x, const float *gain, const float *w, float *y, float *xt, long T, long N, long C, long gated,
+            double eps, long threads) {
     long tiles = (T + WIDE - 1) / WIDE, pace = (TALL + tiles - 1) / tiles;
+    float scale[T];
+    for (long t = 0; gain && t < T; t++) scale[t] = inverse_rms(x + t * C, C, eps);
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for
-        for (long c = 0; c < C; c++)  // xt is (tiles, C, WIDE), padded with zeros
-            for (long t = 0; t < tiles * WIDE; t++)
-                xt[(t / WIDE * C + c) * WIDE + t % WIDE] = t < T ? x[t * C + c] : 0;
+#pragma omp for collapse(2)
+        for (long first = 0; first < C; first += 64)  // xt is (tiles, C, WIDE), padded with zeros
+            for (long t = 0; t < T; t += WIDE) {
+                float h[WIDE][64] = {0};
+                long n = MIN(64, C - first);
+                for (long i = 0; i < MIN(WIDE, T - t); i++) {
+                    const float *in = x + (t + i) * (C << gated) + first;
+                    if (gated) for (long c = 0; c < n; c++) h[i][c] = in[c] * sigmoid(in[c]) * in[C + c];
+                    else if (gain) for (long c = 0; c < n; c++) h[i][c] = in[c] * scale[t + i] * gain[first + c];
+                    else memcpy(h[i], in, n * sizeof(float));
+                }
+                for (long c = 0; c < n; c++)
+                    for (long i = 0; i < WIDE; i++) xt[t * C + (first + c) * WIDE + i] = h[i][c];
+            }
 #pragma omp for nowait
         for (long n = 0; n < N; n += TALL)
             for (long t = 0; t < T; t += WIDE) {
@@ -54,8 +90,78 @@ void linear(const float *x, const float *w, float *y, float *xt, long T, long N,
                 else
                     tile(s, w + n * C, C, 1, xt + t * C, WIDE, N - n, C, 1, next, pace);
                 for (long i = 0; i < MIN(WIDE, T - t); i++)
-                    for (long m = 0; m < MIN(TALL, N - n); m++) y[(t + i) * N + n + m] = s[m][i / LANES][i % LANES];
+                    for (int m = 0; m < TALL; m++)
+                        if (n + m < N) y[(t + i) * N + n + m] = ((float *)s[m])[i];
             }
+    }
+}
+
+// For h = x / rms(x) * gain, all (T, C): dh becomes h, dx is set, and each thread adds to its row of dgain.
+void norm_backward(const float *x, const float *gain, float *dh, float *dx, float *dgain, long T, long C, double eps,
+                   long threads) {
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (long at = 0; at < T * C; at += C) {
+        float r = inverse_rms(x + at, C, eps), along = 0, *sum = dgain + omp_get_thread_num() * C;
+#pragma omp simd reduction(+ : along)
+        for (long c = 0; c < C; c++) along += dh[at + c] * gain[c] * x[at + c];
+        along *= r / C;
+#pragma omp simd
+        for (long c = 0; c < C; c++) {
+            float unit = x[at + c] * r, d = dh[at + c];
+            sum[c] += d * unit, dx[at + c] = r * (d * gain[c] - unit * along), dh[at + c] = unit * gain[c];
+        }
+    }
+}
+
+// For h (T, C) = silu(gate) * up, with gate and up side by side in x (T, 2C): dh becomes h, and dx is set.
+void swiglu_backward(const float *x, float *dh, float *dx, long T, long C, long threads) {
+#pragma omp parallel for num_threads(threads)
+    for (long at = 0; at < T * C; at += C)
+#pragma omp simd
+        for (long c = 0; c < C; c++) {
+            float gate = x[2 * at + c], up = x[2 * at + C + c], s = sigmoid(gate), silu = gate * s, d = dh[at + c];
+            dx[2 * at + c] = d * up * (s + silu * (1 - s)), dx[2 * at + C + c] = d * silu, dh[at + c] = silu * up;
+        }
+}
+
+// Rope on the first R of each head's D values: x is (T, H, D) with `row` between tokens, cos and sin are (T, R).
+// Without fused multiply-adds, it rounds exactly as torch does.
+__attribute__((optimize("fp-contract=off"))) void rotate(const float *x, const float *cos, const float *sin, float *y,
+                                                         long T, long H, long D, long R, long row, long threads) {
+#pragma omp parallel for num_threads(threads)
+    for (long t = 0; t < T; t++)
+        for (long h = 0; h < H; h++) {
+            const float *in = x + t * row + h * D, *c = cos + t * R, *s = sin + t * R;
+            float *out = y + (t * H + h) * D;
+#pragma omp simd
+            for (long a = 0; a < R / 2; a++) {
+                long b = a + R / 2;
+                out[a] = in[a] * c[a] + in[b] * s[a], out[b] = in[b] * c[b] + in[a] * s[b];
+            }
+            for (long d = R; d < D; d++) out[d] = in[d];
+        }
+}
+
+// Each row of x (T, V) becomes softmax(x / temperature). It also gives the row's logsumexp and entropy.
+void softmax_rows(float *x, float *log_z, float *entropy, long T, long V, double temperature, long threads) {
+    float cold = 1 / temperature;
+#pragma omp parallel for num_threads(threads)
+    for (long t = 0; t < T; t++) {
+        float *row = x + t * V, top = -INFINITY;
+        double total = 0, moment = 0;  // one fp32 sum over the whole row would drop its many tiny terms
+#pragma omp simd reduction(max : top)
+        for (long v = 0; v < V; v++) top = row[v] > top ? row[v] : top;
+        for (long first = 0; first < V; first += 512) {
+            float sum = 0, weighted = 0;
+#pragma omp simd reduction(+ : sum, weighted)
+            for (long v = first; v < MIN(first + 512, V); v++) {
+                float z = (row[v] - top) * cold, e = exp_negative(z);
+                row[v] = e, sum += e, weighted += e * z;
+            }
+            total += sum, moment += weighted;
+        }
+        for (long v = 0; v < V; v++) row[v] *= (float)(1 / total);
+        log_z[t] = top / temperature + log(total), entropy[t] = log(total) - moment / total;
     }
 }
 
@@ -73,15 +179,6 @@ static void product(float *c, long c_row, const float *a, long a_row, long a_col
                     else out[i] = s[r][i];
             }
         }
-}
-
-// exp(x) for x <= 0, to fp32's precision and in a form that vectorises: 2^n exp(r), with Taylor's series for |r| < 0.35.
-static inline float exp_negative(float x) {
-    int n = (x > -80 ? x : -80) * 1.442695f - 0.5f;
-    float r = x - n * 0.693359375f + n * 2.1219444e-4f, e = 1;  // ln 2 in two parts, so that no digit is lost
-    for (int i = 7; i > 0; i--) e = 1 + e * r * (1.0f / i);
-    union { int bits; float value; } power = {(n + 127) << 23};
-    return x < -80 ? 0 : e * power.value;
 }
 
 // Each column i of p (n, QUERIES) becomes the softmax of its first seen[i] scores, with zeros below them.
@@ -146,20 +243,28 @@ static inline float dot(const float *a, const float *b, long D) {
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-// A decode step's y = softmax(q . k / sqrt(D)) @ v, with q and y (T, H, D) and a cache of (slots, K, L, D). Query t
-// reads only places 0 to at[t] of slot[t]. D is a multiple of 32, and the scratch is (threads, H / K, L).
-void decode_attention(const float *q, const float *k, const float *v, const long *slot, const long *at, float *y,
-                      float *scratch, long T, long H, long K, long L, long D, long threads) {
+// A decode step. Slot s of the cache (2, slots, K, L, D) gets the key and value of token of[s] at place at[s]. Then
+// y (T, H, D) = softmax(q . k / sqrt(D)) @ v, up to that place. D is a multiple of 32; the scratch is (threads, H, L).
+void decode_attention(const float *q, const float *new_k, const float *new_v, float *k, const long *of, const long *at,
+                      float *y, float *scratch, long q_row, long k_row, long v_row, long T, long H, long K, long L,
+                      long D, long busy, long slots, long threads) {
     long G = H / K;
-    float scale = 1 / sqrtf(D);
+    float scale = 1 / sqrtf(D), *v = k + slots * K * L * D;
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
     for (long task = 0; task < T * K; task++) {
-        long n = at[task / K] + 1, first = (slot[task / K] * K + task % K) * L * D;
+        long t = task / K, head = task % K, n = 0, first = 0;
+        for (long s = 0; s < busy; s++)
+            if (of[s] == t) {  // slots that share a token hold the same text, so any of them can be read
+                n = at[s] + 1, first = (s * K + head) * L * D;
+                memcpy(k + first + at[s] * D, new_k + t * k_row + head * D, D * sizeof(float));
+                memcpy(v + first + at[s] * D, new_v + t * v_row + head * D, D * sizeof(float));
+            }
+        const float *queries = q + t * q_row + head * G * D;
         float *p = scratch + omp_get_thread_num() * G * L;
         for (long j = 0; j < n; j++) {
             for (long d = first + j * D; d < first + (j + 1) * D; d += 16)
                 __builtin_prefetch(k + d + 8 * D), __builtin_prefetch(v + d, 0, 2);
-            for (long g = 0; g < G; g++) p[g * L + j] = scale * dot(q + (task * G + g) * D, k + first + j * D, D);
+            for (long g = 0; g < G; g++) p[g * L + j] = scale * dot(queries + g * D, k + first + j * D, D);
         }
         for (float *row = p; row < p + G * L; row += L) {
             float top = -INFINITY, total = 0;

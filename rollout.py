@@ -16,7 +16,7 @@ from torch import Tensor
 
 import native
 from matmul import prepared_weights
-from model import Decoder
+from model import Attend, Decoder
 from tree import Tree
 
 _PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
@@ -102,20 +102,23 @@ def _prefill_together(model: Decoder, prompts: Sequence[list[int]]) -> list[Tens
 
 def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL) -> tuple[Tensor, Tensor, Tensor]:
     """A token, its log-prob and the entropy for each number in (0, 1]. `of` names each number's row of logits."""
-    logp = logits.float().div_(sampling.temperature or 1.0).log_softmax(1)
-    p = logp.exp()
-    entropy = -torch.linalg.vecdot(p, logp)
+    if native.takes(logits):
+        p, (_, entropy) = logits, native.softmax_(logits, sampling.temperature or 1.0)
+    else:
+        logp = logits.float().div_(sampling.temperature or 1.0).log_softmax(1)
+        p = logp.exp()
+        entropy = -torch.linalg.vecdot(p, logp)
     if sampling.temperature == 0:
-        token = logp.argmax(1, keepdim=True)[of]
+        token = p.argmax(1, keepdim=True)[of]
     else:
         if sampling.top_p < 1:  # drop the least likely tokens whose mass together is at most 1 - top_p
             rising = torch.from_numpy(np.sort(p.numpy())) if p.is_cpu else p.sort().values  # numpy's is far faster
             dropped = (rising.cumsum(1)[:, :-1] <= 1 - sampling.top_p).sum(1, keepdim=True)
             p *= p >= rising.gather(1, dropped)
-        cdf = p.cumsum_(1)[of]
+        cdf = p.cumsum(1)[of]
         token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:]).clamp(max=p.shape[1] - 1)  # NaN finds none
-    rows = torch.arange(len(logp), device=logp.device)[of]
-    return token[:, 0], logp[rows, token[:, 0]], entropy[of]
+    rows = torch.arange(len(p), device=p.device)[of]
+    return token[:, 0], p[rows, token[:, 0]].log(), entropy[of]
 
 
 class _Slots:
@@ -203,22 +206,27 @@ class _Slots:
         position, live = self.position[:rows], self.live[:rows]
         row = torch.arange(rows, device=position.device)
         at = position.clamp(max=length - 1)  # an idle slot may have been left further on
-        hidden = torch.arange(length, device=at.device) > at[:, None, None, None]
-        mask = torch.zeros_like(hidden, dtype=self.model.compute_dtype).masked_fill_(hidden, -torch.inf)
-        places = row[distinct], at[distinct]
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.cache[layer][:, :rows, :, :length]
-            keys[row, :, at], values[row, :, at] = k[of], v[of]
-            if not self.sampling.fixed_shapes and q.shape[2] % 32 == 0 and native.takes(q, keys):
-                return native.decode_attention(q, self.cache[layer], *places)
-            # The query heads of one key head stand on the query axis, so K and V are read once.
-            y = F.scaled_dot_product_attention(q[of].unflatten(1, (k.shape[1], -1)), keys, values, mask)
-            return y.flatten(1, 2)[distinct]
-
-        logits = self.model.head(self.model.hidden(self.tokens[places], at[distinct], attend))
+        if not self.sampling.fixed_shapes and self.model.config.head_dim % 32 == 0 and native.takes(self.cache[0]):
+            attend = native.decode_attention(self.cache, row[of], at)
+        else:
+            attend = self._attention(row, at, length, distinct, of)
+        logits = self.model.head(self.model.hidden(self.tokens[row[distinct], at[distinct]], at[distinct], attend))
         new = row, position + 1
         token, self.logp[new], self.entropy[new] = _draw(logits, self.uniform[new], self.sampling, of)
         self.tokens[new] = token
         position += live
         live &= ~self.stops[token] & (position < self.limit[:rows])
+
+    def _attention(self, row: Tensor, at: Tensor, length: int, distinct: _Rows, of: _Rows) -> Attend:
+        """Each row stores its new key and value at its place, and sees the cache up to there."""
+        hidden = torch.arange(length, device=at.device) > at[:, None, None, None]
+        mask = torch.zeros_like(hidden, dtype=self.model.compute_dtype).masked_fill_(hidden, -torch.inf)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.cache[layer][:, : len(row), :, :length]
+            keys[row, :, at], values[row, :, at] = k[of], v[of]
+            # The query heads of one key head stand on the query axis, so K and V are read once.
+            y = F.scaled_dot_product_attention(q[of].unflatten(1, (k.shape[1], -1)), keys, values, mask)
+            return y.flatten(1, 2)[distinct]
+
+        return attend

@@ -4,6 +4,7 @@ Shapes: T tokens, H heads, D head width.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
@@ -18,6 +19,11 @@ import native
 def take(x: Tensor, index: Tensor) -> Tensor:
     """x[index], but with a backward pass that adds repeated rows in a fixed order, as an exact resume needs."""
     return F.embedding(index, x.flatten(1)).unflatten(1, x.shape[1:])
+
+
+def count_tokens(sequences: Sequence[list[int]]) -> int:
+    """The length of these sequences' Tree."""
+    return sum(len(b) - len(commonprefix([a, b])) for a, b in pairwise([[], *sorted(sequences)]))
 
 
 class Tree:

@@ -21,6 +21,7 @@ import rcc
 from chat import Chat
 from grading import Graded
 from model import Decoder
+from tree import count_tokens
 
 Form = Literal["paper", "conditioned", "weight"]
 Delta = Literal["mean", "sum", "conditioned", "zero"]
@@ -58,31 +59,28 @@ class Method:
 def micro_batches(
     rows: Sequence[int], prefixes: Sequence[list[int]], answers: Sequence[list[int]], budget: int
 ) -> Iterator[list[int]]:
-    """Rows in batches of at most `budget` tokens, counting a shared prefix once. One row may exceed it alone."""
+    """Rows in batches of at most `budget` tokens, counting a shared beginning once. One row may exceed it alone."""
 
     def cost(part: list[int]) -> int:
-        prefix = len(prefixes[part[0]])
-        copy = prefix // 16  # attention holds the prefix's keys and values once more for each answer
-        return prefix + sum(len(answers[row]) + copy for row in part)
+        copies = sum(len(prefixes[row]) // 16 for row in part)  # attention holds a prefix's keys again for each answer
+        return copies + count_tokens([prefixes[row] + answers[row] for row in part])
 
     def deal(family: list[int], count: int) -> list[list[int]]:
         parts = [[row] for row in family[:count]]
         for row in family[count:]:
-            min(parts, key=cost).append(row)
+            min(parts, key=lambda part: sum(len(answers[row]) for row in part)).append(row)
         return parts
 
     batch: list[int] = []
-    size = 0
     for _, members in groupby(sorted(rows, key=prefixes.__getitem__), key=prefixes.__getitem__):
         # Each cut in a family repeats its prefix, so cut it into as few parts as fit. Even ones need the least memory.
         family = sorted(members, key=lambda row: -len(answers[row]))
         deals = (deal(family, count) for count in range(1, len(family) + 1))
         for part in next(parts for parts in deals if all(len(p) == 1 or cost(p) <= budget for p in parts)):
-            if batch and size + cost(part) > budget:
+            if batch and cost(batch + part) > budget:
                 yield batch
-                batch, size = [], 0
+                batch = []
             batch += part
-            size += cost(part)
     if batch:
         yield batch
 
@@ -195,25 +193,27 @@ class Batch:
         if not plan:
             idle_backward(policy)
 
-        for i, (rows, prefixes, with_objective, with_kl) in enumerate(plan):
-            ddp = policy if isinstance(policy, DistributedDataParallel) else None
+        def loss_of(rows: list[int], prefixes: list[list[int]], with_objective: bool, with_kl: bool) -> Tensor:
+            logp, mask = self._logp(policy, prefixes, rows), self.mask[rows]
+            terms = torch.zeros_like(logp)
+            if with_kl:
+                kl = bicc.kl_penalty(logp, self.ref_logp[rows], mask)
+                terms, seen.kl[rows] = terms - m.kl_coef * kl, kl.detach()
+            if with_objective:
+                if conditioned is not None:
+                    logp = conditioned[rows] + (logp - logp.detach())
+                old_logp = self._old_logp(logp.detach(), rows)
+                gain, seen.clipped[rows] = bicc.surrogate(m.algo, logp, old_logp, advantages[rows], mask, m.clip, cap)
+                terms, seen.logp[rows], seen.old_logp[rows] = terms + gain, logp.detach(), old_logp
+            return -(weights[rows] * terms).sum()
+
+        ddp = policy if isinstance(policy, DistributedDataParallel) else None
+        for i, one_pass in enumerate(plan):
             with ddp.no_sync() if ddp and i < len(plan) - 1 else nullcontext():
-                logp, mask = self._logp(policy, prefixes, rows), self.mask[rows]
-                terms = torch.zeros_like(logp)
-                if with_kl:
-                    kl = bicc.kl_penalty(logp, self.ref_logp[rows], mask)
-                    terms, seen.kl[rows] = terms - m.kl_coef * kl, kl.detach()
-                if with_objective:
-                    if conditioned is not None:
-                        logp = conditioned[rows] + (logp - logp.detach())
-                    old_logp = self._old_logp(logp.detach(), rows)
-                    gain, seen.clipped[rows] = bicc.surrogate(
-                        m.algo, logp, old_logp, advantages[rows], mask, m.clip, cap
-                    )
-                    terms, seen.logp[rows], seen.old_logp[rows] = terms + gain, logp.detach(), old_logp
-                loss = -(weights[rows] * terms).sum()
+                loss = loss_of(*one_pass)
                 (loss * (ddp.process_group.size() if ddp else 1)).backward()  # DDP averages, and we want the sum
             seen.loss += loss.item()
+            del loss  # the spent graph's small nodes would cut the freed heap into pieces too small for the next pass
         if self._first_logp is None:
             self._first_logp = seen.logp
         return seen

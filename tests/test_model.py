@@ -72,7 +72,9 @@ def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
 
 def test_the_backward_pass_repeats_no_product(tiny):
     model = load_model(tiny, CPU)
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         model([[1]], [[2] * 50]).sum().backward()
     body = sum(p.numel() for p in model.blocks.parameters() if p.dim() == 2)
-    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 50 * (6 * body + 6 * model.head.weight.numel())
+    flops = counter.get_flop_counts()["Global"]
+    assert flops[torch.ops.aten.mm] + flops[torch.ops.aten.addmm_] == 50 * (6 * body + 6 * model.head.weight.numel())

@@ -5,9 +5,12 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 
 import native
+from layers import RMSNorm, project, rotate, swiglu
+from matmul import Linear, prepared_weights
 from pretrained import load_model
 from rollout import Sampling, sample
 from tree import Tree
@@ -74,21 +77,118 @@ def test_shapes_that_do_not_fit_never_reach_the_c_code(runs, depths):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_decode_attention_is_the_formula_and_reads_no_further_than_its_place(lanes, seed):
+def test_decode_attention_stores_its_keys_and_reads_no_further_than_its_place(lanes, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     kv_heads, group, width = rng.randint(1, 3), rng.randint(1, 8), rng.choice([32, 64, 96, 128])
-    cache, q = torch.randn(2, 6, kv_heads, 70, width), torch.randn(4, kv_heads * group, width)
-    slots, at = torch.randperm(6)[:4], torch.tensor([0, 69, *rng.sample(range(70), 2)])
-    for slot, end in zip(slots, at, strict=True):
-        cache[:, slot, :, end + 1 :] = torch.nan
-    for y, query, slot, end in zip(native.decode_attention(q, cache, slots, at), q, slots, at, strict=True):
-        k, v = cache[:, slot, :, : end + 1].double().repeat_interleave(group, dim=1)
-        p = (torch.einsum("hd,hjd->hj", query.double(), k) / width**0.5).softmax(1)
-        assert relative_error(y, torch.einsum("hj,hjd->hd", p, v)) < 1e-6
-    for places in ((slots + 6, at), (slots, at + 1), (slots, at - 1), (slots[1:], at[1:])):
+    cache, of = torch.randn(2, 6, kv_heads, 70, width), torch.tensor([2, 0, 3, 0, 1])
+    q, k, v = torch.randn(4, kv_heads * (group + 2), width).split([kv_heads * group, kv_heads, kv_heads], dim=1)
+    at = torch.tensor([rng.randrange(70), 0, 69, rng.randrange(70)])[of]
+    cache[:, 3] = cache[:, 1]  # the twins
+    for slot, end in enumerate(at):
+        cache[:, slot, :, end:] = torch.nan
+    expected = cache.clone()
+    y = native.decode_attention([cache], of, at)(0, q, k, v)
+    for slot, (token, end) in enumerate(zip(of, at, strict=True)):
+        expected[:, slot, :, end] = torch.stack([k[token], v[token]])
+        keys, values = expected[:, slot, :, : end + 1].double().repeat_interleave(group, dim=1)
+        p = (torch.einsum("hd,hjd->hj", q[token].double(), keys) / width**0.5).softmax(1)
+        assert relative_error(y[token], torch.einsum("hj,hjd->hd", p, values)) < 1e-6
+    assert torch.equal(cache.nan_to_num(), expected.nan_to_num())
+    for places in ((of + 1, at), (of, at + 1), (of, at - 1), (of[1:], at), (of.repeat(2), at.repeat(2))):
         with pytest.raises(ValueError, match="do not fit"):
-            native.decode_attention(q, cache, *places)
+            native.decode_attention([cache], *places)
+    with pytest.raises(ValueError, match="do not fit"):
+        native.decode_attention([cache], of, at)(0, q[1:], k[1:], v[1:])
+
+
+@pytest.mark.parametrize("vocab, temperature", [(1, 1), (7, 0.05), (513, 0.7), (152000, 1.0)])
+def test_softmax_is_the_formula_in_fp64(lanes, vocab, temperature):
+    torch.manual_seed(vocab)
+    logits = torch.randn(5, vocab) * torch.tensor([0, 1, 5, 0.1, 1])[:, None]
+    logits[3, 0] = 17  # each other term is below fp32's precision, and together they are not
+    logits[4, -1] = torch.nan
+    z = logits.double() / temperature
+    log_z, entropy = native.softmax_(logits, temperature)
+    assert torch.allclose(logits.double(), z.softmax(1), rtol=2e-5, atol=1e-30, equal_nan=True)
+    assert torch.allclose(log_z.double(), z.logsumexp(1), atol=1e-6, rtol=1e-6, equal_nan=True)
+    assert torch.allclose(entropy.double(), torch.special.entr(z.softmax(1)).sum(1), atol=1e-5, equal_nan=True)
+
+
+def llama_norm(x, gain, eps):
+    return x / (x.square().mean(1, keepdim=True) + eps).sqrt() * gain
+
+
+@pytest.mark.parametrize("kind", ["norm", "swiglu", "none"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_projection_and_its_gradients_are_the_formula_in_fp64(lanes, kind, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    rows, width = rng.randint(1, 70), rng.randint(2, 150)
+    linear, norm = Linear(width, rng.randint(1, 40), bias=seed % 2), RMSNorm(width, 0.01)
+    torch.nn.init.normal_(norm.weight)
+    before = {"norm": norm, "swiglu": swiglu, "none": None}[kind]
+    x = (torch.randn(width * (1 + (kind == "swiglu")), rows).T * rng.choice([0.05, 1, 60])).requires_grad_()
+    h = llama_norm(x.double(), norm.weight, 0.01) if kind == "norm" else x.double()
+    if kind == "swiglu":
+        h = h[:, :width] * h[:, :width].sigmoid() * h[:, width:]
+    exact = h @ linear.weight.double().T + (linear.bias if seed % 2 else 0)
+
+    y = project(linear, before, x, torch.float32, in_place=False)
+    with torch.no_grad(), prepared_weights(linear, torch.float32):
+        decoded = project(linear, before, x.detach(), torch.float32, in_place=False)
+    assert "Native" in y.grad_fn.name() and max(relative_error(z, exact) for z in (y, decoded)) < 2e-6
+    inputs, grad = [x, *linear.parameters(), *[norm.weight] * (kind == "norm")], torch.randn_like(y)
+    ours, again, expected = (torch.autograd.grad(z, inputs, grad, retain_graph=True) for z in (y, y, exact))
+    assert all(map(torch.equal, ours, again))
+    assert all(relative_error(a, b) < 2e-6 for a, b in zip(ours, expected, strict=True))
+
+
+def test_a_changed_layer_or_activation_is_left_to_torch():
+    class Doubled(Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Centred(RMSNorm):
+        def forward(self, x):
+            return super().forward(x - x.mean(1, keepdim=True))
+
+    torch.manual_seed(0)
+    x = torch.randn(3, 8, requires_grad=True)
+    for linear, before in ((Doubled(8, 4), RMSNorm(8, 1e-5)), (Linear(8, 4), Centred(8, 1e-5)), (Linear(8, 4), F.gelu)):
+        y, plain = project(linear, before, x, torch.float32, True), linear(before(x))
+        assert torch.equal(*(torch.autograd.grad(z.sum(), x)[0] for z in (y, plain)))
+        with torch.no_grad(), prepared_weights(linear, torch.float32):
+            assert torch.allclose(project(linear, before, x.detach(), torch.float32, True), plain, atol=1e-6)
+
+
+@pytest.mark.parametrize("width, rotated", [(2, 2), (64, 64), (40, 30)])
+def test_rope_and_its_gradient_are_torchs_bit_for_bit(lanes, monkeypatch, width, rotated):
+    torch.manual_seed(width)
+    x, grad, angles = torch.randn(9, 5, width, requires_grad=True), torch.randn(9, 3, width), torch.randn(9, 1, 1)
+    angles = angles * torch.rand(rotated // 2)
+    angles, results = torch.cat([-angles, angles], dim=2), []
+    for _ in range(2):
+        y = rotate(x[:, 1:4], angles.cos(), angles.sin())
+        results.append(torch.cat([y, *torch.autograd.grad(y, x, grad)], dim=1))
+        monkeypatch.setattr(native, "_build", lambda: None)
+    assert torch.equal(*results)
+
+
+def test_the_small_kernels_refuse_shapes_that_do_not_fit():
+    x, gain = torch.ones(4, 6), torch.ones(6)
+    for kernel, *args in (
+        (native.linear, x, x, gain[1:]),
+        (native.linear, x, x, None, 0.0, True),
+        (native.norm_backward, x, gain[1:], 0.1, x),
+        (native.norm_backward, x, gain, 0.1, x[1:]),
+        (native.swiglu_backward, x, x),
+        (native.softmax_, x.T, 1.0),
+        (native.rotate, x[:, None], *torch.ones(2, 4, 1, 8)),
+        (native.rotate, x[:, None], *torch.ones(2, 3, 1, 6)),
+    ):
+        with pytest.raises(ValueError, match="do not fit"):
+            kernel(*args)
 
 
 def test_the_sampler_matches_transformers_while_slots_are_reused(tmp_path, monkeypatch):
@@ -96,7 +196,7 @@ def test_the_sampler_matches_transformers_while_slots_are_reused(tmp_path, monke
     monkeypatch.setattr(native, "decode_attention", Mock(wraps=native.decode_attention))
     prompts, sampling = [[1, 2, 3], list(range(40, 70)), [5]], Sampling(30, range(200, 220), 0.5, cache_gb=3e-4)
     groups, theirs = sample(load_model(tmp_path, CPU), prompts, [(0,), (1,), (2,)], 6, sampling), oracle(tmp_path)
-    assert 1 < native.decode_attention.call_args.args[1].shape[1] < 18
+    assert 1 < native.decode_attention.call_args.args[0][0].shape[1] < 18
     for group in groups:
         for answer, logp in zip(group.answers, group.logp, strict=True):
             assert torch.allclose(logp, oracle_logp(theirs, group.prompt, answer, 0.5), atol=1e-4)
