@@ -55,6 +55,8 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    if hidden.numel() <= 2**19 and native.takes(hidden, weight):  # faster than the BLAS while the rows stay in cache
+        return native.linear(hidden, weight)
     return F.linear(hidden, weight.to(hidden.dtype)).float()
 
 

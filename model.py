@@ -19,6 +19,7 @@ from matmul import Linear, head_logprobs
 from tree import Tree, take
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q (T, H, D), k and v (T, K, D) -> (T, H, D)
+Lend = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # layer, k, v -> k and v with a prefix's in front
 
 
 @dataclass(frozen=True)
@@ -95,20 +96,37 @@ class Decoder(nn.Module):
             x = lean(block, *inputs) if self.activation_checkpointing else block(*inputs)
         return self.norm(x).to(self.compute_dtype)
 
+    def keys_and_values(self, tree: Tree, in_place: bool = False) -> list[Tensor]:
+        """Of the tree's tokens, (T, 2, K, D) for each layer."""
+        layers = []
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            layers.append(torch.stack([k, v], dim=1))  # a copy, since the views would keep q alive too
+            return tree.attend(layer, q, k, v)
+
+        self.hidden(tree.tokens, tree.positions, attend, in_place)
+        return layers[:]  # activation checkpointing calls attend again
+
     def forward(
         self,
         prefixes: Sequence[list[int]],
         answers: Sequence[list[int]],
         temperature: float = 1.0,
         in_place: bool = False,
+        lend: Lend | None = None,
     ) -> Tensor:
         """log π(answers[i][t] | prefixes[i], answers[i][:t]) as (N, longest answer), padded with zeros.
 
-        `in_place` adds the head's and the embedding's gradients straight into an existing .grad, which spares two
-        V x C temporaries. It suits .backward(), and not torch.autograd.grad.
+        `in_place` adds the matrices' gradients straight into an existing .grad, which spares a temporary for each.
+        It suits .backward(), and not torch.autograd.grad. With `lend`, all rows have one prefix, as in passes.py.
         """
         # An answer's last token predicts nothing, and its first is predicted by the prefix's last.
-        tree = Tree([prefix + answer[:-1] for prefix, answer in zip(prefixes, answers, strict=True)], self.device)
+        given = len(prefixes[0]) - 1 if lend else 0
+        tree = Tree([p + answer[:-1] for p, answer in zip(prefixes, answers, strict=True)], self.device, given)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return tree.attend(layer, q, *(lend(layer, k, v) if lend else (k, v)))
+
         places: dict[tuple[int, int], int] = {}  # (predicting token, target), once for all answers that open alike
         index = [
             places.setdefault(pair, len(places))
@@ -116,7 +134,7 @@ class Decoder(nn.Module):
             for pair in zip(path[len(prefix) - 1 :], answer, strict=True)
         ]
         predictors, targets = torch.tensor(list(places), device=self.device).unbind(1)
-        hidden = take(self.hidden(tree.tokens, tree.positions, tree.attend, in_place), predictors)
+        hidden = take(self.hidden(tree.tokens, tree.positions, attend, in_place), predictors - given)
         logp = head_logprobs(hidden, self.head.weight, targets, temperature, in_place)
         logp = take(logp[:, None], torch.tensor(index, device=self.device))[:, 0]
         return pad_sequence(list(logp.split([len(answer) for answer in answers])), batch_first=True)

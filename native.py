@@ -4,7 +4,7 @@ import ctypes
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -35,7 +35,7 @@ def takes(*tensors: Tensor) -> bool:
     return all(x.is_cpu and x.dtype == torch.float32 and x.numel() for x in tensors) and _build() is not None
 
 
-def _call(name: str, tensors: list[Tensor | None], numbers: list[float]) -> None:
+def _call(name: str, tensors: list[Tensor | None], numbers: Sequence[float]) -> None:
     """Each kernel takes its pointers, then its numbers, then the number of threads."""
     kernel = getattr(_build(), name)
     if kernel.argtypes is None:

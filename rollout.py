@@ -84,20 +84,9 @@ def _prefill(model: Decoder, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
     """Each prompt's keys and values, (layers, 2, K, length, D), computed when they are first needed."""
     together = max(1, _PREFILL_TOKENS // max(map(len, prompts)))
     for start in range(0, len(prompts), together):
-        yield from _prefill_together(model, prompts[start : start + together])
-
-
-def _prefill_together(model: Decoder, prompts: Sequence[list[int]]) -> list[Tensor]:
-    tree = Tree(prompts, model.device)
-    layers = []
-
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        layers.append(torch.stack([k, v], dim=1))  # a copy, since the views would keep q alive too
-        return tree.attend(layer, q, k, v)
-
-    model.hidden(tree.tokens, tree.positions, attend)
-    kv = torch.stack(layers, dim=1)  # (T, layers, 2, K, D)
-    return [kv[path].movedim(0, 3) for path in tree.paths]
+        tree = Tree(prompts[start : start + together], model.device)
+        kv = torch.stack(model.keys_and_values(tree), dim=1)  # (T, layers, 2, K, D)
+        yield from (kv[path].movedim(0, 3) for path in tree.paths)
 
 
 def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL) -> tuple[Tensor, Tensor, Tensor]:
@@ -201,6 +190,7 @@ class _Slots:
         with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
             self._step(*shape)
 
+    @torch.inference_mode()  # its many small operations are cheaper than under no_grad
     def _step(self, rows: int, length: int, distinct: _Rows = _ALL, of: _Rows = _ALL) -> None:
         """One token for each row. A row that has ended stays in place, and writes only past its own end."""
         position, live = self.position[:rows], self.live[:rows]

@@ -27,12 +27,13 @@ from eval import evaluate, summarise
 from grading import Graded, Grader, RewardError
 from memory import out_of_memory_advice, tune_allocator
 from metrics import Advisor, Means, sample_rows
+from passes import idle_backward
 from pretrained import export_model, find_model, load_model, read_config, weight_files
 from problems import fingerprint, load_benchmarks, load_set, report_overlap, training_prompts
 from ranks import Ranks, joined, stop_requests
 from rollout import Sampling, sample
 from runfolder import RunFolder, require_wandb
-from update import Batch, Delta, Form, Method, idle_backward
+from update import Batch, Delta, Form, Method
 from variance import gradient_variance
 
 # What to train. With --data=arithmetic, and only then, config/arithmetic.py replaces some of these defaults.
@@ -89,7 +90,7 @@ variance_every: int = 0  # steps between measurements of the gradient's variance
 wandb_project: str = ""  # also log to this Weights & Biases project
 
 # Memory and speed. These change results by rounding only.
-micro_batch_tokens: int = 1280  # tokens in one forward and backward pass; a GPU wants more
+micro_batch_tokens: int = 896  # tokens in one forward and backward pass; a GPU wants more
 activation_checkpointing: bool = False  # recompute each layer in the backward pass
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
 cuda_graphs: bool = False  # replay the decode step as a CUDA graph

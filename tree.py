@@ -33,7 +33,8 @@ class Tree:
     order, a sequence shares the most with the one before it, and adds one run of new tokens.
     """
 
-    def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
+    def __init__(self, sequences: Sequence[list[int]], device: torch.device, given: int = 0) -> None:
+        """The first `given` tokens, which all must share, are left out: attention gets their keys from elsewhere."""
         tokens: list[int] = []
         positions: list[int] = []
         keys: list[int] = []  # each run's whole sequence, which is what it attends to
@@ -52,7 +53,9 @@ class Tree:
                 keys += path
                 self._runs.append(len(run))
                 self._depths.append(len(sequence))
-        self.tokens, self.positions, self._keys = (torch.tensor(x, device=device) for x in (tokens, positions, keys))
+        self._runs[0] -= given
+        self.tokens, self.positions = torch.tensor([tokens[given:], positions[given:]], device=device)
+        self._keys = torch.tensor(keys, device=device)
         self._masks: list[Tensor] = []
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

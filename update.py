@@ -4,24 +4,20 @@ A rank has B groups of G answers. Per-token tensors are (B·G, L), and a row is 
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 
 import bicc
 import rcc
 from chat import Chat
 from grading import Graded
-from model import Decoder
-from tree import count_tokens
+from model import Decoder, Lend
+from passes import micro_batches, run_passes
 
 Form = Literal["paper", "conditioned", "weight"]
 Delta = Literal["mean", "sum", "conditioned", "zero"]
@@ -54,35 +50,6 @@ class Method:
     @property
     def needs_reference(self) -> bool:
         return self.kl_coef > 0 or (self.rcc and self.rcc_delta != "zero")
-
-
-def micro_batches(
-    rows: Sequence[int], prefixes: Sequence[list[int]], answers: Sequence[list[int]], budget: int
-) -> Iterator[list[int]]:
-    """Rows in batches of at most `budget` tokens, counting a shared beginning once. One row may exceed it alone."""
-
-    def cost(part: list[int]) -> int:
-        copies = sum(len(prefixes[row]) // 16 for row in part)  # attention holds a prefix's keys again for each answer
-        return copies + count_tokens([prefixes[row] + answers[row] for row in part])
-
-    def deal(family: list[int], count: int) -> list[list[int]]:
-        parts = [[row] for row in family[:count]]
-        for row in family[count:]:
-            min(parts, key=lambda part: sum(len(answers[row]) for row in part)).append(row)
-        return parts
-
-    batch: list[int] = []
-    for _, members in groupby(sorted(rows, key=prefixes.__getitem__), key=prefixes.__getitem__):
-        # Each cut in a family repeats its prefix, so cut it into as few parts as fit. Even ones need the least memory.
-        family = sorted(members, key=lambda row: -len(answers[row]))
-        deals = (deal(family, count) for count in range(1, len(family) + 1))
-        for part in next(parts for parts in deals if all(len(p) == 1 or cost(p) <= budget for p in parts)):
-            if batch and cost(batch + part) > budget:
-                yield batch
-                batch = []
-            batch += part
-    if batch:
-        yield batch
 
 
 @dataclass
@@ -154,10 +121,9 @@ class Batch:
         delta = per_token.sum(1) if kind == "sum" else bicc.answer_mean(per_token, self.mask)
         return delta.view_as(self.rewards)
 
-    def _logp(self, model: nn.Module, prefixes: list[list[int]], rows: list[int]) -> Tensor:
-        logp = model(
-            [prefixes[r] for r in rows], [self.answers[r] for r in rows], self.method.temperature, in_place=True
-        )
+    def _logp(self, model: nn.Module, prefixes: list[list[int]], rows: list[int], lend: Lend | None = None) -> Tensor:
+        texts = [prefixes[r] for r in rows], [self.answers[r] for r in rows]
+        logp = model(*texts, self.method.temperature, in_place=True, lend=lend)
         return F.pad(logp, (0, self.mask.shape[1] - logp.shape[1]))
 
     def _split(self, rows: list[int], prefixes: list[list[int]]) -> list[list[int]]:
@@ -190,11 +156,10 @@ class Batch:
         else:
             plan = [(rows, prefixes, True, False) for rows in self._split(self.rows, prefixes)]
             plan += [(rows, self.plain, False, True) for rows in self._split(self.kl_rows, self.plain)]
-        if not plan:
-            idle_backward(policy)
 
-        def loss_of(rows: list[int], prefixes: list[list[int]], with_objective: bool, with_kl: bool) -> Tensor:
-            logp, mask = self._logp(policy, prefixes, rows), self.mask[rows]
+        def loss_of(i: int, lend: Lend | None) -> Tensor:
+            rows, prefixes, with_objective, with_kl = plan[i]
+            logp, mask = self._logp(policy, prefixes, rows, lend), self.mask[rows]
             terms = torch.zeros_like(logp)
             if with_kl:
                 kl = bicc.kl_penalty(logp, self.ref_logp[rows], mask)
@@ -207,13 +172,8 @@ class Batch:
                 terms, seen.logp[rows], seen.old_logp[rows] = terms + gain, logp.detach(), old_logp
             return -(weights[rows] * terms).sum()
 
-        ddp = policy if isinstance(policy, DistributedDataParallel) else None
-        for i, one_pass in enumerate(plan):
-            with ddp.no_sync() if ddp and i < len(plan) - 1 else nullcontext():
-                loss = loss_of(*one_pass)
-                (loss * (ddp.process_group.size() if ddp else 1)).backward()  # DDP averages, and we want the sum
-            seen.loss += loss.item()
-            del loss  # the spent graph's small nodes would cut the freed heap into pieces too small for the next pass
+        passes = [[prefixes[row] for row in rows] for rows, prefixes, _, _ in plan]
+        seen.loss = run_passes(policy, passes, loss_of, m.micro_batch_tokens)
         if self._first_logp is None:
             self._first_logp = seen.logp
         return seen
@@ -224,8 +184,3 @@ class Batch:
             return self.sampled[rows]  # π_old(o | q), without context
         # The first update's own pass: rounding between the sampler and the trainer then cannot trip the clip.
         return logp if self._first_logp is None else self._first_logp[rows]
-
-
-def idle_backward(policy: nn.Module) -> None:
-    """A zero gradient from a one-token pass: a rank with nothing to learn must still join the all-reduce."""
-    (policy([[0]], [[0]]).sum() * 0).backward()

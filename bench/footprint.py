@@ -33,6 +33,7 @@ def peak_gb(c: Config, ranks: int, tokens: int, checkpointing: bool, cache_gb: f
     sampling = held + 4 * P * (not frees) + b * P * cuda + cache_gb * 1e9
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
     # A token's inputs to the two norms, gate and up, attention's q and output, and k and v, which CUDA copies.
+    # On the CPU that holds with native.c; torch's own attention keeps more.
     attention = 7 * q + kv if cuda else 2 * q + 2 * kv
     layer = 8 * c.width + b * (2 * c.mlp_width + attention) + 8 * (q + kv) * c.qk_norm
     activations = tokens * (4 * c.width * c.layers + 2 * layer if checkpointing else layer * c.layers)

@@ -55,8 +55,9 @@ def _best_trl(work: list[str], best: dict[str, int], changes: list[dict[str, int
 
 
 def _compare(
-    name: str, data: str, new_tokens: int, best: dict[str, int], changes: list[dict[str, int]], steps: int
+    name: str, data: str, new_tokens: int, best: dict[str, int], changes: list[dict[str, int]], steps: int, *more: str
 ) -> dict[str, int]:
+    """Each flag in `more` adds a row of our plain GRPO with it."""
     print(f"{name}: 4 prompts x 8 answers, {new_tokens} new tokens")
     work = [f"--model={_MODEL}", f"--data={data}", f"--max_new_tokens={new_tokens}", "--prompts_per_step=4"]
     best = _best_trl(work, best, changes)
@@ -68,17 +69,16 @@ def _compare(
         "TRL, GRPO": ["-m", "bench.peer", *work, *trl],
         "ours, BiCC + RCC": ours,
     }
-    if name == "long":
-        commands["ours, GRPO, lean"] = [*commands["ours, GRPO"], "--activation_checkpointing=true"]
+    commands |= {f"ours, GRPO, {flag}": [*commands["ours, GRPO"], flag] for flag in more}
     runs = dict(zip(commands, measure_in_turn(list(commands.values())), strict=True))
     floor = _floor(data, steps + 1, runs["ours, GRPO"].median("length"))
     print(f"  TRL ran with {' '.join(trl)}; the floor is {floor:.1f} s")
-    print(f"  {'':17} step s  sample  update  length  peak GB  speed-up  x floor  steps")
+    print(f"  {'':38} step s  sample  update  length  peak GB  speed-up  x floor  steps")
     for label, run in runs.items():
         step, sample, update, length = map(run.median, ("time/step", "time/sample", "time/update", "length"))
         speed_up = runs["TRL, GRPO"].median("time/step") / step
         print(
-            f"  {label:17}{step:7.1f}{sample:8.1f}{update:8.1f}{length:8.1f}{run.peak_gb:9.2f}{speed_up:10.2f}"
+            f"  {label:38}{step:7.1f}{sample:8.1f}{update:8.1f}{length:8.1f}{run.peak_gb:9.2f}{speed_up:10.2f}"
             f"{step / floor:9.1f}  {[round(row['time/step'], 1) for row in run.rows]}"
         )
     return best
@@ -88,7 +88,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", default="gsm8k", help="the long work's problems: a name or a file")
     parser.add_argument("--only", choices=["short", "long"])
-    parser.add_argument("--steps", type=int, default=2, help="timed steps after a warm-up; short takes twice as many")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps after a warm-up; short takes twice as many")
     parser.add_argument("--micro_batch", type=int, help="TRL's, if trials have found it already; skips them")
     args = parser.parse_args()
     search = args.micro_batch is None
@@ -103,4 +103,4 @@ if __name__ == "__main__":
             {"micro_batch": 2},
             {"continuous": 1 - settings["continuous"]},
         ]
-        _compare("long", args.gsm8k, 128, settings, trials * search, args.steps)
+        _compare("long", args.gsm8k, 128, settings, trials * search, args.steps, "--micro_batch_tokens=1280")

@@ -5,6 +5,7 @@ import torch
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 from torch.utils.flop_counter import FlopCounterMode
 
+import native
 from pretrained import _hub_tensors, load_model
 
 
@@ -70,7 +71,11 @@ def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
     assert 0 < relative_error(gradients[1], gradients[0]) < 0.05
 
 
-def test_the_backward_pass_repeats_no_product(tiny):
+@pytest.mark.parametrize("kernels", [True, False])
+def test_the_backward_pass_repeats_no_product(tiny, monkeypatch, kernels):
+    monkeypatch.setattr(native, "linear", torch.nn.functional.linear)  # so that the counter sees it
+    if not kernels:
+        monkeypatch.setattr(native, "_build", lambda: None)
     model = load_model(tiny, CPU)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:

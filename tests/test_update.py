@@ -1,6 +1,5 @@
 """The whole path from groups to gradient, against one answer at a time on transformers' model."""
 
-import random
 import weakref
 from dataclasses import replace
 from statistics import fmean, pstdev
@@ -17,8 +16,7 @@ from metrics import Means
 from pretrained import _hub_tensors, load_model
 from ranks import Ranks
 from rollout import Sampling, sample
-from tree import count_tokens
-from update import Batch, Method, micro_batches
+from update import Batch, Method
 from variance import gradient_variance
 
 NEW, T = 12, 0.8
@@ -159,33 +157,6 @@ def test_the_gradient_is_the_same_for_any_micro_batch_size(world, algo):
     assert len({len(answer) for g in world.groups for answer in g.group.answers}) > 3
     whole, *split = (world.fast(replace(METHOD, algo=algo, micro_batch_tokens=n), "old")[1] for n in (9999, 120, 1))
     assert all(relative_error(gradient, whole) < 1e-5 for gradient in split)
-
-
-@pytest.mark.parametrize("seed", range(50))
-def test_micro_batches_cover_each_row_once_within_the_budget(seed):
-    rng = random.Random(seed)
-    prefixes = [[n] * n for n in rng.choices([3, 9, 20], k=14)]
-    answers, budget = [rng.choices(range(3), k=rng.randint(1, 20)) for _ in prefixes], rng.randint(1, 150)
-    batches = list(micro_batches(range(14), prefixes, answers, budget))
-    assert sorted(sum(batches, [])) == list(range(14))
-    for rows in batches:
-        texts = [prefixes[r] + answers[r] for r in rows]
-        beginnings = {tuple(text[: i + 1]) for text in texts for i in range(len(text))}
-        assert count_tokens(texts) == len(beginnings) and (len(rows) == 1 or len(beginnings) <= budget)
-
-
-def test_answers_that_open_alike_share_a_micro_batch():
-    answers = [[7] * 50 + [row] for row in range(8)]
-    assert len(list(micro_batches(range(8), [[1, 2]] * 8, answers, 60))) == 1
-
-
-@pytest.mark.parametrize(
-    "prefix, lengths, budget, sizes",
-    [(10, [90, 10, 80, 20, 70, 30, 60, 40], 350, [200, 200]), (500, [40] * 7 + [740], 1280, [280, 740])],
-)
-def test_a_family_over_the_budget_is_cut_once_and_evenly(prefix, lengths, budget, sizes):
-    batches = micro_batches(range(8), [[1] * prefix] * 8, [[row] * n for row, n in enumerate(lengths)], budget)
-    assert sorted(sum(lengths[row] for row in rows) for rows in batches) == sizes
 
 
 def test_no_graph_outlives_its_pass(world, monkeypatch):
