@@ -1,6 +1,6 @@
 """The cheap operations between a block's products: the norm, SwiGLU and rope.
 
-Each is first written in torch. On the CPU, native.c has twins of them for decoding and for the backward pass.
+Each is first written in torch. On the CPU, native.c does rope, and the other two in decoding and the backward pass.
 To try another norm or activation, hand `project` a new function: it leaves all that it does not know to torch.
 """
 
@@ -59,7 +59,7 @@ def project(
     """linear(before(x)), of which only x waits for the backward pass."""
     norm = before if type(before) is RMSNorm else None
     if type(linear) is Linear and (norm or before is swiglu or before is None):
-        gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+        gain, eps = (norm.weight.float(), norm.eps) if norm else (None, 0.0)
         if linear.decodes(x):
             return linear.decode(x, gain=gain, eps=eps, gated=before is swiglu)
         if x.requires_grad and dtype == torch.float32 and native.takes(x, linear.weight):
@@ -72,7 +72,7 @@ class _NativeProject(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, gain: Any, linear: Linear, *rest: Any) -> Tensor:
-        ctx.before, ctx.in_place = rest
+        ctx.linear, (ctx.before, ctx.in_place) = linear, rest
         ctx.save_for_backward(x, weight, gain)
         return linear(ctx.before(x) if ctx.before else x)
 
@@ -88,9 +88,10 @@ class _NativeProject(torch.autograd.Function):
             grad_x = native.swiglu_backward(x, h)
         else:
             grad_x, h = h, x
-        if ctx.in_place and weight.requires_grad and weight.grad is not None:
-            weight.grad.addmm_(grad.T, h)
-        elif weight.requires_grad:
+        total = ctx.linear.weight.grad  # under checkpointing, the saved weight is an alias that has none
+        if ctx.in_place and ctx.needs_input_grad[1] and total is not None:
+            total.addmm_(grad.T, h)
+        elif ctx.needs_input_grad[1]:
             grad_weight = grad.T @ h
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, grad_gain, None, None, None
 

@@ -12,7 +12,7 @@ import native
 
 _CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**26}  # logits held at once: within the cache, or enough to fill a GPU
 _KEEP_LOGITS = 2**26  # at most this many wait for the backward pass, which recomputes the others
-_FEW_ROWS = 128  # up to here native.c is faster than the BLAS
+_FEW_ROWS = 128  # of a decode step, which native.c multiplies
 
 
 class Linear(nn.Linear):
@@ -29,7 +29,7 @@ class Linear(nn.Linear):
     def decodes(self, x: Tensor) -> bool:
         if self.prepared is None or x.requires_grad or x.dim() != 2:
             return False
-        return x.shape[0] <= _FEW_ROWS and native.takes(x, self.prepared)
+        return x.shape[0] <= _FEW_ROWS and native.takes(x, self.prepared, self.weight)
 
     def decode(self, x: Tensor, **before: Any) -> Tensor:
         y = native.linear(x, self.weight, **before)

@@ -98,14 +98,15 @@ class Decoder(nn.Module):
 
     def keys_and_values(self, tree: Tree, in_place: bool = False) -> list[Tensor]:
         """Of the tree's tokens, (T, 2, K, D) for each layer."""
-        layers = []
+        layers: list[Tensor] = []
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            layers.append(torch.stack([k, v], dim=1))  # a copy, since the views would keep q alive too
+            if layer == len(layers):  # activation checkpointing calls again
+                layers.append(torch.stack([k, v], dim=1))  # a copy, since the views would keep q alive too
             return tree.attend(layer, q, k, v)
 
         self.hidden(tree.tokens, tree.positions, attend, in_place)
-        return layers[:]  # activation checkpointing calls attend again
+        return layers
 
     def forward(
         self,
@@ -117,8 +118,9 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """log π(answers[i][t] | prefixes[i], answers[i][:t]) as (N, longest answer), padded with zeros.
 
-        `in_place` adds the matrices' gradients straight into an existing .grad, which spares a temporary for each.
-        It suits .backward(), and not torch.autograd.grad. With `lend`, all rows have one prefix, as in passes.py.
+        `in_place` lets the head, the embedding and native.c's layers add straight into an existing .grad, which spares
+        large temporaries. It suits .backward(), and not torch.autograd.grad.
+        With `lend`, all rows have one prefix, whose keys and values come from passes.py.
         """
         # An answer's last token predicts nothing, and its first is predicted by the prefix's last.
         given = len(prefixes[0]) - 1 if lend else 0

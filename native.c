@@ -1,4 +1,4 @@
-// Three fp32 kernels where torch is far from a CPU's peak: linear, attention_backward and decode_attention.
+// fp32 kernels for where torch is far from a CPU's peak: decoding, and the backward pass between the products.
 // native.py compiles and calls them. Without them torch computes the same, so the method needs none of this file.
 
 #include <math.h>

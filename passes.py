@@ -22,8 +22,9 @@ def micro_batches(
     """Rows in batches of at most `budget` tokens, counting a shared beginning once. One row may exceed it alone."""
 
     def cost(part: list[int]) -> int:
-        copies = sum(len(prefixes[row]) // 16 for row in part)  # attention holds a prefix's keys again for each answer
-        return copies + count_tokens([prefixes[row] + answers[row] for row in part])
+        texts = [prefixes[row] + answers[row] for row in part]
+        tokens = count_tokens(texts)
+        return tokens + (sum(map(len, texts)) - tokens) // 16  # attention holds shared keys again for each answer
 
     def deal(family: list[int], count: int) -> list[list[int]]:
         parts = [[row] for row in family[:count]]
@@ -53,7 +54,7 @@ def run_passes(
     The gradient is summed over the ranks, which wait for each other once.
     """
     ddp = policy if isinstance(policy, DistributedDataParallel) else None
-    total = 0.0
+    model, total = cast(Decoder, ddp.module if ddp else policy), 0.0
 
     def run(i: int, lend: Lend | None, sync: bool) -> None:
         # The graph ends with this call. Its small nodes would cut the freed heap into pieces too small for the next.
@@ -68,8 +69,9 @@ def run_passes(
         if len(prefix) > 1 and all(other == prefix for other in others):
             alone.setdefault(tuple(prefix), []).append(i)
     cut = [list(prefix) for prefix, parts in alone.items() if len(parts) > 1]
-    for together in micro_batches(range(len(cut)), cut, [[]] * len(cut), budget):
-        relay = _Relay(ddp.module if ddp else cast(Decoder, policy), [cut[family] for family in together])
+    room = budget // 8 if model.activation_checkpointing else budget  # a relay should weigh little beside a pass
+    for together in micro_batches(range(len(cut)), cut, [[]] * len(cut), room):
+        relay = _Relay(model, [cut[family] for family in together])
         for place, family in enumerate(together):
             for i in alone[tuple(cut[family])]:
                 run(i, relay.lend(place), sync=False)

@@ -107,7 +107,7 @@ def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL)
         cdf = p.cumsum(1)[of]
         token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:]).clamp(max=p.shape[1] - 1)  # NaN finds none
     rows = torch.arange(len(p), device=p.device)[of]
-    return token[:, 0], p[rows, token[:, 0]].log(), entropy[of]
+    return token[:, 0], p[rows, token[:, 0]].clamp(min=1e-37).log(), entropy[of]  # a GPU's sums can pick p = 0
 
 
 class _Slots:

@@ -39,7 +39,8 @@ def peak_gb(c: Config, ranks: int, tokens: int, checkpointing: bool, cache_gb: f
     activations = tokens * (4 * c.width * c.layers + 2 * layer if checkpointing else layer * c.layers)
     logits = min(tokens * c.vocab_size, _KEEP_LOGITS) + 2 * _CHUNK_LOGITS["cuda" if cuda else "cpu"]
     head = 4 * logits + 8 * c.vocab_size * c.width * frees  # and the head's and the embedding's new gradients
-    updating = held + 4 * P + activations + head
+    lent = 16 * kv * c.layers * (tokens // 8 if checkpointing else tokens)  # cut families' keys, values and gradients
+    updating = held + 4 * P + activations + head + lent
     return held / 1e9, sampling / 1e9, updating / 1e9
 
 

@@ -22,6 +22,7 @@ from data import Problem
 from grading import Graded
 from memory import tune_allocator
 from model import Decoder
+from passes import run_passes
 from pretrained import _hub_tensors, _parse_config, load_model
 from ranks import joined
 from rollout import Group, Sampling, sample
@@ -48,7 +49,9 @@ def _parity(folder: Path, family: str) -> None:
     logp = ours(prefixes, answers, 0.7)
     scored = torch.cat([row[: len(answer)] for row, answer in zip(logp.cpu(), answers, strict=True)])
     errors.append((scored - expected).abs().mean().item())
-    logp.sum().backward()
+    logp.sum().div(2).backward()  # the other half comes from one pass a row, which borrows its prefix
+    passes = [[prefix] for prefix in prefixes]
+    run_passes(ours, passes, lambda i, lend: ours(passes[i], [answers[i]], 0.7, True, lend).sum() / 2, 4096)
     expected.sum().backward()
     ours.load_state_dict({name: p.grad for name, p in ours.named_parameters()})
     pairs = [(g.cpu().flatten(), theirs.get_parameter(name).grad.flatten()) for name, g in _hub_tensors(ours, folder)]
@@ -100,11 +103,11 @@ def _ours(raw: dict[str, Any], chat: Chat, prompts: list[list[int]], new: int) -
     model.compute_dtype = torch.bfloat16
 
     def update(answer_tokens: int, reference: Decoder | None, budget: int) -> None:
-        groups = []
+        groups, rewards = [], [0.0] + [1.0] * 7  # at full length, the larger side is cut
         for ids in prompts[: 1 if reference else None]:
             logp = [torch.full((answer_tokens,), -12.0)] * 8
             group = Group(ids, _rows(8, answer_tokens), logp, logp, [True] * 8)
-            groups.append(Graded(Prompt(Problem("", ""), ids, 1, False), group, [], [0, 1] * 4))
+            groups.append(Graded(Prompt(Problem("", ""), ids, 1, False), group, [], rewards))
         on = reference is not None
         method = Method("grpo", on, on, "paper", "mean", 0.4, None, None, 3.0, 0.0, 1.0, answer_tokens, budget)
         Batch(groups, method, chat, model, reference).backward(model, 8 * len(groups), 1)

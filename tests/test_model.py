@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import native
 from pretrained import _hub_tensors, load_model
+from rollout import Sampling, sample
 
 
 def random_rows(rng):
@@ -83,3 +84,11 @@ def test_the_backward_pass_repeats_no_product(tiny, monkeypatch, kernels):
     body = sum(p.numel() for p in model.blocks.parameters() if p.dim() == 2)
     flops = counter.get_flop_counts()["Global"]
     assert flops[torch.ops.aten.mm] + flops[torch.ops.aten.addmm_] == 50 * (6 * body + 6 * model.head.weight.numel())
+
+
+def test_decoding_with_weights_that_are_not_fp32_leaves_the_c_code_alone(tiny):
+    model, groups = load_model(tiny, CPU).bfloat16(), []
+    for _ in range(2):
+        groups += sample(model, [[1, 2, 3]], [(0,)], 1, Sampling(1, (), temperature=0))
+        model.float()
+    assert groups[0].answers == groups[1].answers and torch.allclose(groups[0].logp[0], groups[1].logp[0], atol=0.05)

@@ -25,7 +25,7 @@ def test_micro_batches_cover_each_row_once_within_the_budget(seed):
 
 def test_answers_that_open_alike_share_a_micro_batch():
     answers = [[7] * 50 + [row] for row in range(8)]
-    assert len(list(micro_batches(range(8), [[1, 2]] * 8, answers, 60))) == 1
+    assert len(list(micro_batches(range(8), [[1, 2]] * 8, answers, 90))) == 1
 
 
 @pytest.mark.parametrize(

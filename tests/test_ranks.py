@@ -18,6 +18,8 @@ CASES = {
     "grpo": ONE_STEP | dict(variance_every=1, eval_every=1),
     "dapo": ONE_STEP | dict(algo="dapo", reward=f"{REWARDS}:rare", kl_coef=0.1),
     "aspo": ONE_STEP | dict(algo="aspo", bicc=False, updates_per_rollout=2, lr=1e-5),
+    "all-cut": ONE_STEP | dict(micro_batch_tokens=1, updates_per_rollout=2, lr=1e-5),
+    "cut-and-idle": ONE_STEP | dict(micro_batch_tokens=1, prompts_per_step=2, activation_checkpointing=True),
     "one-prompt": ONE_STEP | dict(prompts_per_step=1, group_size=8),
 }
 OTHERS = {

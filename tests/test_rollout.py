@@ -8,6 +8,7 @@ from tiny import CPU, END, SMOL, oracle, oracle_logp, write_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopPLogitsWarper
 
+import native
 import rollout
 from chat import Chat
 from data import Problem
@@ -103,8 +104,9 @@ def test_the_cache_stays_within_its_bound(model):
     assert 0.8e5 < sum(layer.nbytes for layer in cache) <= 1e5
 
 
-def test_the_fixed_step_never_asks_the_device_for_a_value(model):
+def test_the_fixed_step_never_asks_the_device_for_a_value(model, monkeypatch):
     """Such a call would break a CUDA graph's capture."""
+    monkeypatch.setattr(native, "_build", lambda: None)  # as on CUDA
     called = set()
 
     class Watch(TorchDispatchMode):
@@ -114,7 +116,7 @@ def test_the_fixed_step_never_asks_the_device_for_a_value(model):
 
     slots = rollout._Slots(model, Sampling(5, STOPS, fixed_shapes=True), answers=4, length=16)
     with torch.no_grad(), Watch():
-        slots._step(4, 16)
+        rollout._Slots._step.__wrapped__(slots, 4, 16)  # inference mode would hide such calls under other names
     assert "searchsorted" in called and not called & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh"}
 
 
