@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 import native
-from matmul import Linear
+from matmul import Linear, product
 
 
 class RMSNorm(nn.RMSNorm):
@@ -68,7 +68,7 @@ def project(
 
 
 class _NativeProject(torch.autograd.Function):
-    """The forward pass stays torch's, so that it rounds as transformers does."""
+    """The forward pass keeps torch's norm and activation, so that it rounds as transformers does."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, gain: Any, linear: Linear, *rest: Any) -> Tensor:
@@ -80,7 +80,7 @@ class _NativeProject(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, gain = ctx.saved_tensors
-        h = grad @ weight  # the gradient of h = before(x), until a kernel puts h itself in its place
+        h = product(grad, weight)  # the gradient of h = before(x), until a kernel puts h itself in its place
         grad_weight = grad_gain = None
         if gain is not None:
             grad_x, grad_gain = native.norm_backward(x, gain, ctx.before.eps, h)
@@ -90,9 +90,9 @@ class _NativeProject(torch.autograd.Function):
             grad_x, h = h, x
         total = ctx.linear.weight.grad  # under checkpointing, the saved weight is an alias that has none
         if ctx.in_place and ctx.needs_input_grad[1] and total is not None:
-            total.addmm_(grad.T, h)
+            product(grad.T, h, total)
         elif ctx.needs_input_grad[1]:
-            grad_weight = grad.T @ h
+            grad_weight = product(grad.T, h)
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, grad_gain, None, None, None
 
 

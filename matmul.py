@@ -15,6 +15,15 @@ _KEEP_LOGITS = 2**26  # at most this many wait for the backward pass, which reco
 _FEW_ROWS = 128  # of a decode step, which native.c multiplies
 
 
+def product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+    """a @ b, added to `total` if there is one. Not for autograd to follow."""
+    if native.takes(a, b) and native.beats_blas() and (total is None or native.takes(total) and total.is_contiguous()):
+        return native.matmul(a, b, total)
+    if total is None:
+        return a @ b
+    return total.addmm_(a, b) if total.dtype == a.dtype else total.add_(a @ b)
+
+
 class Linear(nn.Linear):
     """nn.Linear on (T, C) that computes in its input's dtype."""
 
@@ -24,6 +33,8 @@ class Linear(nn.Linear):
         if self.decodes(x):
             return self.decode(x)
         weight = self.weight.to(x.dtype) if self.prepared is None else self.prepared
+        if not torch.is_grad_enabled() and x.dim() == 2 and native.takes(x, weight) and native.beats_blas():
+            return product(x, weight.T, None if self.bias is None else self.bias.repeat(len(x), 1))
         return F.linear(x, weight, None if self.bias is None else self.bias.to(x.dtype))
 
     def decodes(self, x: Tensor) -> bool:
@@ -55,9 +66,7 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    if hidden.numel() <= 2**19 and native.takes(hidden, weight):  # faster than the BLAS while the rows stay in cache
-        return native.linear(hidden, weight)
-    return F.linear(hidden, weight.to(hidden.dtype)).float()
+    return product(hidden, weight.to(hidden.dtype).T).float()
 
 
 def _exp_(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,10 +76,6 @@ def _exp_(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         return logits, log_z, log_z
     top = logits.div_(temperature).amax(1, keepdim=True)
     return logits.sub_(top).exp_(), top, top + logits.sum(1, keepdim=True).log()
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    total.addmm_(a, b) if total.dtype == a.dtype else total.add_(a @ b)
 
 
 def _find_targets(targets: Tensor, ids: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,8 +118,8 @@ class _HeadLogprobs(torch.autograd.Function):
             column, here = _find_targets(targets, ids, exp)
             grad_logits = (exp * (-scale * (shift - log_z).exp())).scatter_add_(1, column, scale * here)
             grad_logits = grad_logits.to(hidden.dtype)
-            _add_product(grad_hidden, grad_logits, weight[ids].to(hidden.dtype))
-            _add_product(grad_weight[ids], grad_logits.T, hidden)
+            product(grad_logits, weight[ids].to(hidden.dtype), grad_hidden)
+            product(grad_logits.T, hidden, grad_weight[ids])
         return grad_hidden.to(hidden.dtype), None if in_place else grad_weight, None, None, None, None
 
 

@@ -1,4 +1,4 @@
-// fp32 kernels for where torch is far from a CPU's peak: decoding, and the backward pass between the products.
+// fp32 kernels for where torch is far from a CPU's peak: decoding, the backward pass, and products on some CPUs.
 // native.py compiles and calls them. Without them torch computes the same, so the method needs none of this file.
 
 #include <math.h>
@@ -12,11 +12,14 @@
 #define LANES 8
 #endif
 #endif
-#define TALL 6            // a tile's sums are TALL x WIDE: 12 vectors, which fit 16 registers beside their operands
+#define TALL 6      // a tile's sums are TALL x WIDE: 12 vectors, which fit 16 registers beside their operands
 #define WIDE (2 * LANES)
-#define QUERIES 32        // that attention takes at once
+#define DEEP 192    // terms that matmul sums at once: as in torch's BLAS on AMD CPUs, so that both round alike
+#define BROAD 288   // columns that it packs at once, to stay in the L2 cache
+#define QUERIES 32  // that attention takes at once
 #define EACH(i) _Pragma("omp simd") for (int i = 0; i < QUERIES; i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define PARTS(n, size) (((n) + (size) - 1) / (size))
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
@@ -33,6 +36,14 @@ static inline __attribute__((always_inline)) void tile(vec s[TALL][2], const flo
     }
     for (int m = 0; m < TALL; m++)
         for (int i = 0; i < vecs; i++) s[m][i] = sum[m][i];
+}
+
+// c = s or c += s, for as much of the tile as lies in the M rows and N columns of c.
+static inline __attribute__((always_inline)) void store(float *c, long c_row, vec s[TALL][2], long M, long N, int add) {
+    for (int m = 0; m < TALL && m < M; m++, c += c_row)
+        if (N < WIDE) for (long n = 0; n < N; n++) c[n] = (add ? c[n] : 0) + ((float *)s[m])[n];
+        else if (add) for (int i = 0; i < 2; i++) ((vec *)c)[i] += s[m][i];
+        else for (int i = 0; i < 2; i++) ((vec *)c)[i] = s[m][i];
 }
 
 // exp(x) for x <= 0, to fp32's precision and in a form that vectorises: 2^n exp(r), with Taylor's series for |r| < 0.35.
@@ -61,7 +72,7 @@ static inline float inverse_rms(const float *x, long C, float eps) {
 // gain, or SwiGLU of x (T, 2C) if `gated`. xt has room for T + 31 rows of h.
 void linear(const float *x, const float *gain, const float *w, float *y, float *xt, long T, long N, long C, long gated,
             double eps, long threads) {
-    long tiles = (T + WIDE - 1) / WIDE, pace = (TALL + tiles - 1) / tiles;
+    long pace = PARTS(TALL, PARTS(T, WIDE));
     float scale[T];
     for (long t = 0; gain && t < T; t++) scale[t] = inverse_rms(x + t * C, C, eps);
 #pragma omp parallel num_threads(threads)
@@ -94,6 +105,54 @@ void linear(const float *x, const float *gain, const float *w, float *y, float *
                         if (n + m < N) y[(t + i) * N + n + m] = ((float *)s[m])[i];
             }
     }
+}
+
+// On AMD CPUs, torch's BLAS runs at the pace of AVX2 even where there is AVX-512.
+int beats_blas(void) {
+#ifdef __AVX512F__
+    return __builtin_cpu_is("amd") != 0;
+#else
+    return 0;
+#endif
+}
+
+// c (M, N) = a (M, K) @ b (K, N), or c += that, for many rows. One of the two strides of a is 1, and so of b.
+void matmul(const float *a, const float *b, float *c, long a_row, long a_column, long b_row, long b_column, long M,
+            long N, long K, long add, long threads) {
+    long across = MIN(threads, PARTS(N, 96)), blocks = PARTS(PARTS(N, BROAD), across) * across;
+    long broad = PARTS(N, blocks * WIDE) * WIDE, band = PARTS(M, threads / across * TALL) * TALL;
+#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
+    for (long left = 0; left < N; left += broad)
+        for (long top = 0; top < M; top += band)
+            for (long first = 0; first < K; first += DEEP) {
+                float bs[BROAD / WIDE][DEEP][WIDE] __attribute__((aligned(64))), as[DEEP][TALL];
+                long depth = MIN(DEEP, K - first), width = MIN(broad, N - left);
+                const float *from = b + first * b_row + left * b_column;
+                if (width % WIDE) memset(bs[width / WIDE], 0, sizeof *bs);
+                if (b_column == 1 && width % WIDE == 0)
+                    for (long k = 0; k < depth; k++)
+                        for (long n = 0; n < width; n += WIDE) memcpy(bs[n / WIDE][k], from + k * b_row + n, sizeof **bs);
+                else
+                    for (long n = 0; n < width; n++)
+                        for (long k = 0; k < depth; k++) bs[n / WIDE][k][n % WIDE] = from[k * b_row + n * b_column];
+                for (long m = top; m < MIN(top + band, M); m += TALL) {
+                    const float *rows = a + m * a_row + first * a_column;
+                    int packed = a_column != 1 && M - m >= TALL;
+                    for (long k = 0; packed && k < depth; k++) {
+                        __builtin_prefetch(rows + k * a_column + 24, 0, 2);
+                        memcpy(as[k], rows + k * a_column, sizeof *as);
+                    }
+                    for (long n = 0; n < width; n += WIDE) {
+                        vec s[TALL][2];
+                        float *out = c + m * N + left + n;
+                        for (int i = 0; i < 2 * TALL; i++) __builtin_prefetch(out + i / 2 * N + i % 2 * LANES);
+                        const float *panel = *bs[n / WIDE], *next = rows + (TALL + n / WIDE % TALL) * a_row;
+                        if (packed) tile(s, *as, 1, TALL, panel, WIDE, TALL, depth, 2, panel, 0);
+                        else tile(s, rows, a_row, a_column, panel, WIDE, M - m, depth, 2, next, 1);
+                        store(out, N, s, M - m, width - n, add || first);
+                    }
+                }
+            }
 }
 
 // For h = x / rms(x) * gain, all (T, C): dh becomes h, dx is set, and each thread adds to its row of dgain.
@@ -172,12 +231,7 @@ static void product(float *c, long c_row, const float *a, long a_row, long a_col
         for (long n = 0; n < N; n += WIDE) {
             vec s[TALL][2];
             tile(s, a + m * a_row, a_row, a_column, b + n, N, M - m, K, 2, b, 0);
-            for (int r = 0; r < TALL && r < M - m; r++) {
-                vec *out = (vec *)(c + (m + r) * c_row + n);
-                for (int i = 0; i < 2; i++)
-                    if (add) out[i] += s[r][i];
-                    else out[i] = s[r][i];
-            }
+            store(c + m * c_row + n, c_row, s, M - m, WIDE, add);
         }
 }
 

@@ -66,6 +66,22 @@ def linear(x: Tensor, weight: Tensor, gain: Tensor | None = None, eps: float = 0
     return y
 
 
+def beats_blas() -> bool:
+    """Whether `matmul` is the faster on this CPU. It goes by the make, since a timing could differ on resuming."""
+    library = _build()
+    return library is not None and bool(library.beats_blas())
+
+
+def matmul(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+    """a @ b, added to `total` if there is one. A transposed matrix is read where it lies."""
+    (M, K), N = a.shape, b.shape[1]
+    c = a.new_empty(M, N) if total is None else total
+    _require(b.shape == (K, N) and c.shape == (M, N) and c.is_contiguous(), a, b, c)
+    a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
+    _call("matmul", [a, b, c], [*a.stride(), *b.stride(), M, N, K, total is not None])
+    return c
+
+
 def norm_backward(x: Tensor, gain: Tensor, eps: float, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of x (T, C) and of the gain. It overwrites `grad` with the norm's output."""
     T, C = x.shape

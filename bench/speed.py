@@ -15,6 +15,7 @@ import torch
 from bench.measure import COIN, measure, measure_in_turn
 from chat import Chat
 from data import load_problems, pick
+from matmul import product
 from model import Decoder
 from pretrained import find_model, read_config
 
@@ -27,9 +28,9 @@ def _floor(data: str, steps: int, length: float) -> float:
     A weight costs 2 FLOP a token in sampling and 6 in the update. Each group's prompt is counted once.
     """
     a, rates = torch.randn(1536, 1536), []
-    for _ in range(20):
+    for multiply in (torch.mm, product) * 20:
         start = time.perf_counter()
-        torch.mm(a, a)
+        multiply(a, a)
         rates.append(2 * 1536**3 / (time.perf_counter() - start))
     source, problems = find_model(_MODEL), load_problems(data, report=lambda _: None)
     chat = Chat(source)

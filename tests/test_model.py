@@ -74,7 +74,7 @@ def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
 
 @pytest.mark.parametrize("kernels", [True, False])
 def test_the_backward_pass_repeats_no_product(tiny, monkeypatch, kernels):
-    monkeypatch.setattr(native, "linear", torch.nn.functional.linear)  # so that the counter sees it
+    monkeypatch.setattr(native, "beats_blas", lambda: False)  # so that the counter sees the products
     if not kernels:
         monkeypatch.setattr(native, "_build", lambda: None)
     model = load_model(tiny, CPU)

@@ -10,7 +10,7 @@ from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 
 import native
 from layers import RMSNorm, project, rotate, swiglu
-from matmul import Linear, prepared_weights
+from matmul import Linear, head_logprobs, prepared_weights
 from pretrained import load_model
 from rollout import Sampling, sample
 from tree import Tree
@@ -23,6 +23,7 @@ def lanes(request, monkeypatch):
     library = native._build(f"-DLANES={request.param}")
     assert library
     monkeypatch.setattr(native, "_build", lambda: library)
+    monkeypatch.setattr(native, "beats_blas", lambda: request.param == 16)  # so both paths run on every CPU
 
 
 def test_the_product_is_right_at_any_shape_and_the_same_in_any_batch(lanes):
@@ -34,6 +35,39 @@ def test_the_product_is_right_at_any_shape_and_the_same_in_any_batch(lanes):
         y = native.linear(x, weight)
         assert torch.allclose(y.double(), x.double() @ weight.double().T, atol=1e-5)
         assert torch.equal(y[-1:], native.linear(x[-1:], weight))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_matmul_is_right_at_any_shape_and_layout_and_the_same_on_any_threads(lanes, monkeypatch, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    M, K, N = (rng.choice([1, rng.randint(2, 40), 192, rng.randint(200, 700)]) for _ in range(3))
+
+    def matrix(rows, columns):
+        wide, tall = torch.randn(rows, 2 * columns), torch.randn(columns, rows + 3)
+        return rng.choice([wide[:, :columns].clone(), wide[:, columns:], tall[:, 3:].T, wide[:, ::2]])
+
+    a, b, start = matrix(M, K), matrix(K, N), torch.randn(M + 2, N)
+    exact, results = a.double() @ b.double(), []
+    for threads in (1, 2, 3, 7):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        total = start.clone()
+        native.matmul(a, b, total[1:-1])
+        results.append(torch.cat([native.matmul(a, b), total]))
+    assert all(torch.equal(results[0], other) for other in results)
+    assert torch.allclose(
+        results[0].double(), torch.cat([exact, start + F.pad(exact, (0, 0, 1, 1))]), atol=1e-5 * K**0.5
+    )
+
+
+def test_the_head_has_the_formulas_log_probs_and_gradients_in_fp64(lanes):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(rows, 200).div(4).requires_grad_() for rows in (45, 700))
+    targets, grad = torch.randint(700, (45,)), torch.randn(45)
+    ours = head_logprobs(hidden, weight, targets, 0.7)
+    exact = (hidden.double() @ weight.double().T / 0.7).log_softmax(1)[range(45), targets]
+    pairs = zip(*([y, *torch.autograd.grad(y, [hidden, weight], grad)] for y in (ours, exact)), strict=True)
+    assert all(relative_error(a, b) < 2e-6 for a, b in pairs)
 
 
 def naive_attention(tree, q, k, v):
@@ -179,6 +213,9 @@ def test_the_small_kernels_refuse_shapes_that_do_not_fit():
     x, gain = torch.ones(4, 6), torch.ones(6)
     for kernel, *args in (
         (native.linear, x, x, gain[1:]),
+        (native.matmul, x, x),
+        (native.matmul, x, x.T, x),
+        (native.matmul, x, x.T, torch.ones(4, 4).T),
         (native.linear, x, x, None, 0.0, True),
         (native.norm_backward, x, gain[1:], 0.1, x),
         (native.norm_backward, x, gain, 0.1, x[1:]),
