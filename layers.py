@@ -2,10 +2,11 @@
 
 Each is first written in torch. On the CPU, native.c does rope, and the other two in decoding and the backward pass.
 To try another norm or activation, hand `project` a new function: it leaves all that it does not know to torch.
+Do not change the maths of those here, since native.c would keep the old.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import native
 from matmul import Linear, product
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -30,7 +33,7 @@ class RMSNorm(nn.RMSNorm):
 
 def swiglu(x: Tensor) -> Tensor:
     gate, up = x.chunk(2, dim=1)
-    return F.silu(gate).mul_(up)
+    return F.silu(gate) * up if torch.is_grad_enabled() else F.silu(gate).mul_(up)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -57,14 +60,21 @@ def project(
     linear: nn.Module, before: Callable[[Tensor], Tensor] | None, x: Tensor, dtype: torch.dtype, in_place: bool
 ) -> Tensor:
     """linear(before(x)), of which only x waits for the backward pass."""
-    norm = before if type(before) is RMSNorm else None
-    if type(linear) is Linear and (norm or before is swiglu or before is None):
+    norm = before if _is_plain(before, RMSNorm) else None
+    if _is_plain(linear, Linear) and (norm or before is swiglu or before is None):
         gain, eps = (norm.weight.float(), norm.eps) if norm else (None, 0.0)
         if linear.decodes(x):
             return linear.decode(x, gain=gain, eps=eps, gated=before is swiglu)
         if x.requires_grad and dtype == torch.float32 and native.takes(x, linear.weight):
             return _NativeProject.apply(x, linear.weight, linear.bias, gain, linear, before, in_place)
     return lean(lambda x: linear(before(x).to(dtype)), x) if before else linear(x)
+
+
+def _is_plain(module: Any, kind: type[_Module]) -> TypeGuard[_Module]:
+    """Neither subclassed nor hooked, which native.c would overlook."""
+    return type(module) is kind and not (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 class _NativeProject(torch.autograd.Function):

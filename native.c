@@ -220,7 +220,7 @@ void softmax_rows(float *x, float *log_z, float *entropy, long T, long V, double
             total += sum, moment += weighted;
         }
         for (long v = 0; v < V; v++) row[v] *= (float)(1 / total);
-        log_z[t] = top / temperature + log(total), entropy[t] = log(total) - moment / total;
+        log_z[t] = top / (float)temperature + log(total), entropy[t] = log(total) - moment / total;
     }
 }
 

@@ -21,10 +21,10 @@ def micro_batches(
 ) -> Iterator[list[int]]:
     """Rows in batches of at most `budget` tokens, counting a shared beginning once. One row may exceed it alone."""
 
-    def cost(part: list[int]) -> int:
+    def cost(part: list[int]) -> float:
         texts = [prefixes[row] + answers[row] for row in part]
         tokens = count_tokens(texts)
-        return tokens + (sum(map(len, texts)) - tokens) // 16  # attention holds shared keys again for each answer
+        return tokens + (sum(map(len, texts)) - tokens) / 16  # attention holds shared keys again for each answer
 
     def deal(family: list[int], count: int) -> list[list[int]]:
         parts = [[row] for row in family[:count]]
@@ -33,15 +33,18 @@ def micro_batches(
         return parts
 
     batch: list[int] = []
+    last: list[int] = []
+    spent = 0.0
     for _, members in groupby(sorted(rows, key=prefixes.__getitem__), key=prefixes.__getitem__):
         # Each pass has a fixed cost, so cut a family into as few parts as fit. Even ones need the least memory.
         family = sorted(members, key=lambda row: -len(answers[row]))
         deals = (deal(family, count) for count in range(1, len(family) + 1))
         for part in next(parts for parts in deals if all(len(p) == 1 or cost(p) <= budget for p in parts)):
-            if batch and cost(batch + part) > budget:
+            spent += cost(last + part) - cost(last)  # in sorted order, a part shares the most with the last
+            if batch and spent > budget:
                 yield batch
-                batch = []
-            batch += part
+                batch, spent = [], cost(part)
+            batch, last = batch + part, part
     if batch:
         yield batch
 

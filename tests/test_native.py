@@ -149,6 +149,12 @@ def test_softmax_is_the_formula_in_fp64(lanes, vocab, temperature):
     assert torch.allclose(entropy.double(), torch.special.entr(z.softmax(1)).sum(1), atol=1e-5, equal_nan=True)
 
 
+def test_a_certain_token_has_no_positive_log_prob(lanes):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(500, 16) * 30, torch.randn(40, 16)
+    assert -1e-6 < head_logprobs(hidden, weight, (hidden @ weight.T).argmax(1), 0.7).max() <= 0
+
+
 def llama_norm(x, gain, eps):
     return x / (x.square().mean(1, keepdim=True) + eps).sqrt() * gain
 
@@ -189,7 +195,11 @@ def test_a_changed_layer_or_activation_is_left_to_torch():
 
     torch.manual_seed(0)
     x = torch.randn(3, 8, requires_grad=True)
-    for linear, before in ((Doubled(8, 4), RMSNorm(8, 1e-5)), (Linear(8, 4), Centred(8, 1e-5)), (Linear(8, 4), F.gelu)):
+    hooked_linear, hooked_norm = Linear(8, 4), RMSNorm(8, 1e-5)
+    hooked_linear.register_forward_hook(lambda _, inputs, y: 2 * y)
+    hooked_norm.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
+    changed = [(linear, RMSNorm(8, 1e-5)) for linear in (Doubled(8, 4), hooked_linear)]
+    for linear, before in changed + [(Linear(8, 4), before) for before in (Centred(8, 1e-5), hooked_norm, F.gelu)]:
         y, plain = project(linear, before, x, torch.float32, True), linear(before(x))
         assert torch.equal(*(torch.autograd.grad(z.sum(), x)[0] for z in (y, plain)))
         with torch.no_grad(), prepared_weights(linear, torch.float32):

@@ -23,6 +23,11 @@ def test_micro_batches_cover_each_row_once_within_the_budget(seed):
         assert count_tokens(texts) == len(beginnings) and (len(rows) == 1 or len(beginnings) <= budget)
 
 
+def test_families_fill_a_micro_batch_with_their_shared_opening_counted_once():
+    prefixes = [[1] * 32 + [row] for row in range(8)]  # a further row costs 1 + 7 tokens, and 32 / 16
+    assert [len(rows) for rows in micro_batches(range(8), prefixes, [[0] * 7] * 8, 40 + 2 * 10)] == [3, 3, 2]
+
+
 def test_answers_that_open_alike_share_a_micro_batch():
     answers = [[7] * 50 + [row] for row in range(8)]
     assert len(list(micro_batches(range(8), [[1, 2]] * 8, answers, 90))) == 1
@@ -87,10 +92,10 @@ def test_a_cut_familys_prefix_meets_the_layers_twice_however_many_parts_it_has(t
 
 @pytest.mark.parametrize("trained", ["", "blocks.1", "head", "blocks.0.attn_norm"])
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
-def test_cutting_works_with_frozen_layers_and_in_bf16(tiny, trained, dtype, tolerance):
-    gradients = []
+def test_cutting_works_with_frozen_layers_and_in_bf16(tmp_path, trained, dtype, tolerance):
+    gradients, source = [], write_model(tmp_path, tie_word_embeddings=trained != "head")
     for budget in (1, 9999):
-        model = load_model(tiny, CPU)
+        model = load_model(source, CPU)
         model.compute_dtype = dtype
         for name, p in model.named_parameters():
             p.requires_grad_(name.startswith(trained))
