@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from configurator import InputError
 from data import Problem
 from pretrained import read_json
 
@@ -26,13 +27,13 @@ class Chat:
         from transformers import AutoTokenizer  # takes seconds, which --help and a mistyped flag should not wait for
 
         if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise ValueError(f"{folder} has no tokenizer.json")
+            raise InputError(f"{folder} has no tokenizer.json")
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises the bare class
-            raise ValueError(f"the tokenizer in {folder} cannot be read: {error}") from error
+            raise InputError(f"the tokenizer in {folder} cannot be read: {error}") from error
         if thinking is not None and "enable_thinking" not in str(self.tokenizer.chat_template):
-            raise ValueError("--thinking is set, but this model's chat template has no such switch")
+            raise InputError("--thinking is set, but this model's chat template has no such switch")
         self._options = {} if thinking is None else {"enable_thinking": thinking}
         self._size = len(self.tokenizer)
         bos = self.tokenizer.bos_token_id
@@ -64,7 +65,7 @@ class Chat:
                 turns, chat_template=template, tokenize=False, add_generation_prompt=True, **self._options
             )
         except Exception as error:  # a template can raise anything
-            raise ValueError(f"{problem.source}: the model's chat template refuses this prompt: {error}") from error
+            raise InputError(f"{problem.source}: the model's chat template refuses this prompt: {error}") from error
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)

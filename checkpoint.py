@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from configurator import InputError
 from ranks import Ranks
 
 FORMAT = 1
@@ -132,7 +133,7 @@ def _verified_format(folder: Path) -> int:
     if manifest["format"] <= FORMAT:
         for name, crc in manifest["crc32"].items():
             if checksum([folder / name]) != crc:
-                raise ValueError(f"{name} fails its checksum")
+                raise InputError(f"{name} fails its checksum")
     return manifest["format"]
 
 
@@ -146,10 +147,10 @@ def find_newest(root: Path, warn: Callable[[str], None]) -> tuple[int, Path | No
             warn(f"warning: checkpoint {folder} is damaged ({error}), so the one before it is tried")
             continue
         if found > FORMAT:
-            raise ValueError(f"{folder} has format {found} and this version reads {FORMAT}: upgrade bicc-rcc")
+            raise InputError(f"{folder} has format {found} and this version reads {FORMAT}: upgrade bicc-rcc")
         return step, folder
     if folders:
-        raise ValueError(f"no checkpoint in {root} is whole; move that folder away to start again from step 0")
+        raise InputError(f"no checkpoint in {root} is whole; move that folder away to start again from step 0")
     return 0, None
 
 

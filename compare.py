@@ -13,7 +13,7 @@ import math
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean, stdev
@@ -21,6 +21,7 @@ from statistics import fmean, stdev
 import configurator
 import plots
 from checkpoint import write_json
+from configurator import InputError
 from launch import checked_settings, train_all
 from runfolder import read_log
 
@@ -33,6 +34,7 @@ runs: str = ""  # comma-separated run folders or patterns: report on these, and 
 metric: str = ""  # a name in metrics.jsonl; by default every evaluation's pass@1, or else the reward
 out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the plots
 
+_SAME_ARM = ("seed", "out_dir", "run_id", "source_crc32", "kernels")  # runs of one arm may differ in these
 _Logs = dict[str, dict[int, list[dict[str, float]]]]  # arm -> seed -> metrics.jsonl
 
 
@@ -53,26 +55,39 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
     return fmean(values), _t_quantile(n - 1) * stdev(values) / math.sqrt(n) if n > 1 else math.nan
 
 
+def _cell(values: Sequence[float], scale: float = 100, form: str = ".1f") -> str:
+    if not values:
+        return ""
+    mean, half = interval([scale * value for value in values])
+    return f"{mean:{form}}" + ("" if math.isnan(half) else f" ± {half:{form.lstrip('+')}}")
+
+
+def _paired(values: Mapping[str, Mapping[int, float]], weights: Mapping[str, int]) -> list[float]:
+    """The weighted sum of these arms, for each seed that all of them have."""
+    seeds = set.intersection(*(set(values.get(arm, ())) for arm in weights))
+    return [sum(weight * values[arm][seed] for arm, weight in weights.items()) for seed in sorted(seeds)]
+
+
 def _parse_arms() -> dict[str, list[str]]:
     """Every arm's arguments, checked against train.py's settings before any run starts."""
     parsed: dict[str, list[str]] = {}
     for arm in filter(str.strip, re.split(r"[;\n]", arms)):
         name, colon, flags = map(str.strip, arm.partition(":"))
         if not colon or not re.fullmatch(r"\w[\w.+=-]*", name) or name in parsed:
-            raise ValueError(f"--arms must be `name: flags; name: flags` with distinct plain names, not {arm!r}")
+            raise InputError(f"--arms must be `name: flags; name: flags` with distinct plain names, not {arm!r}")
         parsed[name] = shlex.split(common) + shlex.split(flags)
         try:
             checked_settings(parsed[name])
         except ValueError as error:
-            raise ValueError(f"arm {name}: {error}") from None
+            raise InputError(f"arm {name}: {error}") from None
     if not parsed:
-        raise ValueError("--arms names no arm")
+        raise InputError("--arms names no arm")
     return parsed
 
 
 def _train_all() -> list[Path]:
     if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", seeds):
-        raise ValueError(f"--seeds must be whole numbers with commas between, not {seeds!r}")
+        raise InputError(f"--seeds must be whole numbers with commas between, not {seeds!r}")
     commands = _parse_arms()
     planned = {
         Path(out_dir, name, f"seed{seed}"): [*flags, f"--seed={seed}"]
@@ -88,7 +103,7 @@ def _find_runs() -> list[Path]:
     for pattern in map(str.strip, runs.split(",")):
         matches = [pattern] if Path(pattern).is_dir() else sorted(glob.glob(pattern))
         if not (found := [Path(match) for match in matches if Path(match, "metrics.jsonl").is_file()]):
-            raise ValueError(f"--runs: {pattern} is not a run folder with a metrics.jsonl")
+            raise InputError(f"--runs: {pattern} is not a run folder with a metrics.jsonl")
         folders += found
     return folders
 
@@ -101,7 +116,7 @@ def _read(folders: list[Path]) -> _Logs:
         config = json.loads((folder / "config.json").read_bytes())
         in_study = re.fullmatch(r"seed\d+", folder.name)
         name = folder.parent.name if in_study else folder.name
-        settings = repr({k: v for k, v in config.items() if k not in ("seed", "out_dir", "run_id")})
+        settings = repr({k: v for k, v in config.items() if k not in _SAME_ARM})
         arm = str(folder.parent) if in_study else settings
         name = names.setdefault(arm, str(folder) if name in names.values() else name)
         name = str(folder) if config["seed"] in logs[name] else name
@@ -130,21 +145,15 @@ def _report(logs: _Logs, key: str) -> dict[str, object]:
     series = {arm: {seed: _series(rows, key) for seed, rows in part.items()} for arm, part in logs.items()}
     shared = set.intersection(*(set(run) for part in series.values() for run in part.values()))
     if not shared:
-        raise ValueError(f"there is no step at which every run has logged {key}; choose another --metric")
+        raise InputError(f"there is no step at which every run has logged {key}; choose another --metric")
     step = max(shared)
     final = {arm: {seed: run[step][1] for seed, run in part.items()} for arm, part in series.items()}
     first = next(iter(final))
-
-    def cell(values: list[float], sign: str = "") -> str:
-        mean, half = interval(values)
-        return f"{mean:{sign}.4f}" + (f" ± {half:.4f}" if len(values) > 1 else "")
-
     width = max(map(len, [*final, "arm"]))
     print(f"\n{key} at step {step}\n{'arm':{width}}  seeds  {'mean ± 95%':18} paired difference from {first}")
     for arm, values in final.items():
-        pairs = [value - final[first][seed] for seed, value in values.items() if seed in final[first]]
-        difference = cell(pairs, "+") if pairs and arm != first else ""
-        print(f"{arm:{width}}  {len(values):5}  {cell(list(values.values())):18} {difference}")
+        difference = _cell(_paired(final, {arm: 1, first: -1}), 1, "+.4f") if arm != first else ""
+        print(f"{arm:{width}}  {len(values):5}  {_cell([*values.values()], 1, '.4f'):18} {difference}")
 
     curves = {arm: [point for point in curve(part.values(), key) if point[0] in shared] for arm, part in logs.items()}
     plots.curves(curves, key, Path(out_dir, re.sub(r"[^\w@-]+", "_", key) + ".png"))
@@ -153,7 +162,7 @@ def _report(logs: _Logs, key: str) -> dict[str, object]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with (
-        configurator.short_errors(ValueError, OSError),
+        configurator.short_errors(InputError, OSError),
         configurator.applied(globals(), configurator.parse(globals(), argv)) as settings,
     ):
         configurator.require(settings, "ranks jobs", lambda x: x > 0, "above 0")

@@ -20,9 +20,13 @@ _PRESETS = Path(__file__).parent / "config"
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
+class InputError(ValueError):
+    """A fault in the user's flags or files. Its message says all, while any other exception keeps its traceback."""
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
+        raise InputError(message)
 
 
 @contextmanager
@@ -71,7 +75,7 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
                 return kind(text)
         except ValueError:
             pass
-    raise ValueError(f"--{name} must be {expected}, not {value!r}")
+    raise InputError(f"--{name} must be {expected}, not {value!r}")
 
 
 def _unknown(name: str, known: Sequence[str]) -> str:
@@ -86,11 +90,11 @@ def read_preset(name: str) -> dict[str, Any]:
         path = _PRESETS / (path.name.removesuffix(".py") + ".py")
     if not path.is_file():
         shipped = ", ".join(sorted(preset.stem for preset in _PRESETS.glob("*.py")))
-        raise ValueError(f"{name!r} is not a --flag=value, a preset file, or a preset that ships ({shipped})")
+        raise InputError(f"{name!r} is not a --flag=value, a preset file, or a preset that ships ({shipped})")
     try:
         statements = ast.parse(path.read_bytes()).body
     except SyntaxError as error:
-        raise ValueError(f"{path}:{error.lineno}: {error.msg}") from None
+        raise InputError(f"{path}:{error.lineno}: {error.msg}") from None
     values = {}
     for statement in statements:
         try:
@@ -102,7 +106,7 @@ def read_preset(name: str) -> dict[str, Any]:
                 case _:
                     raise ValueError
         except ValueError:
-            raise ValueError(f"{path}:{statement.lineno}: a preset holds only lines like `lr = 1e-6`") from None
+            raise InputError(f"{path}:{statement.lineno}: a preset holds only lines like `lr = 1e-6`") from None
     return values
 
 
@@ -134,11 +138,11 @@ def parse(script: dict[str, Any], argv: Sequence[str] | None = None) -> dict[str
     presets = flags.pop("presets") + rest
     for word in presets:
         if word.startswith("-"):
-            raise ValueError(_unknown(word.lstrip("-").partition("=")[0], list(settings)))
+            raise InputError(_unknown(word.lstrip("-").partition("=")[0], list(settings)))
     for preset in presets:
         for name, value in read_preset(preset).items():
             if name not in settings:
-                raise ValueError(f"{preset}: {_unknown(name, list(settings))}")
+                raise InputError(f"{preset}: {_unknown(name, list(settings))}")
             values[name] = value
     return {name: _convert(name, settings[name][0], value) for name, value in (values | flags).items()}
 
@@ -157,4 +161,4 @@ def applied(script: dict[str, Any], values: dict[str, Any]) -> Iterator[dict[str
 def require(settings: dict[str, Any], names: str, holds: Callable[[Any], bool], expected: str) -> None:
     for name in names.split():
         if settings[name] is not None and not holds(settings[name]):
-            raise ValueError(f"--{name} must be {expected}, not {settings[name]!r}")
+            raise InputError(f"--{name} must be {expected}, not {settings[name]!r}")

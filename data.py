@@ -15,6 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
+from configurator import InputError
 from datafiles import DoubtfulCell, read_rows
 from reward import _box_content
 
@@ -78,7 +79,7 @@ def load_problems(
     elif not Path(spec).suffix and "/" not in spec and not os.path.exists(spec):
         names = [*_BUILT_IN, *_NAMED]
         hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(spec.lower(), names, 1))
-        raise ValueError(f"unknown data set {spec!r}.{hint} Give a file, hf://owner/repo/file or: {', '.join(names)}")
+        raise InputError(f"unknown data set {spec!r}.{hint} Give a file, hf://owner/repo/file or: {', '.join(names)}")
     questions, answers = _wanted(question_column, _QUESTIONS, split), _wanted(answer_column, _ANSWERS, split)
     answer_required = need_answer or answers == (answer_column,)
 
@@ -90,7 +91,7 @@ def load_problems(
             question, history = _prompt(_cell(row, questions, "question")[1])
             answer = _gold(*_cell(row, answers, "answer", answer_required), need_answer)
         except ValueError as error:
-            raise ValueError(f"{spec}:{line}: {error}") from None
+            raise InputError(f"{spec}:{line}: {error}") from None
         key = (question, repr(history) if history else "", "")
         if not need_answer and key in found and _content(row) != _content(found[key][1].row):
             key = (question, key[1], repr(sorted(_content(row).items())))
@@ -116,7 +117,7 @@ def load_problems(
         if count
     ]
     if len(found) == len(conflicts):
-        raise ValueError(f"{spec}: no problems: {'; '.join(notes) or 'the file has no rows'}")
+        raise InputError(f"{spec}: no problems: {'; '.join(notes) or 'the file has no rows'}")
     for note in notes:
         report(f"{spec}: {note}")
     return [problem for key, (_, problem) in found.items() if key not in conflicts]
@@ -150,7 +151,7 @@ def _cell(row: dict[str, Any], names: tuple[str, ...], what: str, required: bool
             continue
     if required:
         missing = f"no column {names[0]!r}" if len(names) == 1 else f"no {what} column"
-        raise ValueError(f"{missing} among {str(list(row))[:200]}; name one with --{what}_column")
+        raise InputError(f"{missing} among {str(list(row))[:200]}; name one with --{what}_column")
     return "", None
 
 
@@ -160,20 +161,20 @@ def _prompt(value: Any) -> tuple[str, tuple[dict[str, str], ...]]:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            raise ValueError("the chat messages in this cell are not valid JSON") from None
+            raise InputError("the chat messages in this cell are not valid JSON") from None
     if value is None or value == [] or value != value:  # pandas writes a missing value as NaN
         return "", ()
     turns, size = [], 0
     for message in value if isinstance(value, list) else [{"role": "user", "content": value}]:
         if not isinstance(message, dict) or "role" not in message or not isinstance(message.get("content"), str):
-            raise ValueError(f"the question must be text, or messages with a role and text content: {str(value)[:60]}")
+            raise InputError(f"the question must be text, or messages with a role and text content: {str(value)[:60]}")
         turns.append({"role": message["role"], "content": message["content"]})
         size += len(message["content"])
     if size > _MAX_CHARS:
-        raise ValueError(f"a prompt of {size:,} characters is over the limit of {_MAX_CHARS:,}")
+        raise InputError(f"a prompt of {size:,} characters is over the limit of {_MAX_CHARS:,}")
     last = turns.pop()
     if last["role"] != "user":
-        raise ValueError(f"the last message must be the user's, but its role is {last['role']!r}")
+        raise InputError(f"the last message must be the user's, but its role is {last['role']!r}")
     last["content"].encode()  # half of a surrogate pair should fail here, with its line, and not in the tokenizer
     return last["content"].strip(), tuple(turns)
 
@@ -183,14 +184,14 @@ def _gold(column: str, value: Any, need_answer: bool) -> str:
     if need_answer and type(value) is not str:
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if isinstance(value, DoubtfulCell):
-            raise ValueError(f"the answer {value!r} {value.why}")
+            raise InputError(f"the answer {value!r} {value.why}")
         if value and isinstance(value, list | dict | bytes):
-            raise ValueError(f"the answer must be text or a number, not {str(value)[:60]}")
+            raise InputError(f"the answer must be text or a number, not {str(value)[:60]}")
     if isinstance(value, (list, dict)):
         return json.dumps(value, ensure_ascii=False, default=str) if value else ""
     text = "" if value is None or value != value else str(value).strip()
     if len(text) > _MAX_CHARS:
-        raise ValueError(f"an answer of {len(text):,} characters is over the limit of {_MAX_CHARS:,}")
+        raise InputError(f"an answer of {len(text):,} characters is over the limit of {_MAX_CHARS:,}")
     if text.isdigit() or (column == "solution" and not need_answer):
         return text
     if marked := re.search(r"(?<!\S)####([^#\n]+)\Z", text):  # GSM8K

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from configurator import InputError
+
 _Rows = Iterator[tuple[int, dict[str, Any]]]
 
 _MAX_MB = {".jsonl": 500, ".ndjson": 500, ".json": 500, ".csv": 500, ".tsv": 500, ".parquet": 2000}
@@ -53,7 +55,7 @@ def read_rows(spec: str, header_names: Collection[str], report: Callable[[str], 
     """
     suffix = Path(spec).suffix.lower()
     if suffix not in _MAX_MB:
-        raise ValueError(f"{spec}: expected a path or hf://owner/repo/file that ends in one of {', '.join(_MAX_MB)}")
+        raise InputError(f"{spec}: expected a path or hf://owner/repo/file that ends in one of {', '.join(_MAX_MB)}")
     path = _download(spec) if spec.startswith("hf://") else Path(spec).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{spec}: no such file")
@@ -62,14 +64,14 @@ def read_rows(spec: str, header_names: Collection[str], report: Callable[[str], 
         return _parquet_rows(spec, path)
     text = _decode(spec, path.read_bytes())
     if not text or text.isspace():
-        raise ValueError(f"{spec}: the file is empty")
+        raise InputError(f"{spec}: the file is empty")
     return _table_rows(spec, text, header_names, report) if suffix in (".csv", ".tsv") else _json_rows(spec, text)
 
 
 def _check_size(spec: str, size: int) -> None:
     limit = _MAX_MB[Path(spec).suffix.lower()]
     if size > limit * 10**6:
-        raise ValueError(f"{spec}: {size / 1e6:,.0f} MB is over the limit of {limit:,} MB for this format")
+        raise InputError(f"{spec}: {size / 1e6:,.0f} MB is over the limit of {limit:,} MB for this format")
 
 
 def _download(spec: str) -> Path:
@@ -78,7 +80,7 @@ def _download(spec: str) -> Path:
 
     parts = spec.removeprefix("hf://").removeprefix("datasets/").split("/", 2)
     if len(parts) < 3 or not all(parts):
-        raise ValueError(f"{spec}: write a hub file as hf://owner/repo/path/in/repo.ext")
+        raise InputError(f"{spec}: write a hub file as hf://owner/repo/path/in/repo.ext")
     repo, filename = "/".join(parts[:2]), parts[2]
     size, offline = 0, False
     try:
@@ -120,7 +122,7 @@ def _decode(spec: str, raw: bytes) -> str:
         return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(f"{spec}:{line}: not valid UTF-8 (Windows-1252?); save the file as UTF-8") from None
+        raise InputError(f"{spec}:{line}: not valid UTF-8 (Windows-1252?); save the file as UTF-8") from None
 
 
 def _json_rows(spec: str, text: str) -> _Rows:
@@ -137,14 +139,14 @@ def _json_rows(spec: str, text: str) -> _Rows:
             row, at = _JSON.raw_decode(text, at)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise ValueError(f"{spec}:{line}: not valid JSON: {cause}") from None
+            raise InputError(f"{spec}:{line}: not valid JSON: {cause}") from None
         except (ValueError, RecursionError):
-            raise ValueError(f"{spec}:{line}: a number is too long, or the nesting too deep") from None
+            raise InputError(f"{spec}:{line}: a number is too long, or the nesting too deep") from None
         if not isinstance(row, dict):
-            raise ValueError(f"{spec}:{line}: expected an object {{...}}, found {str(row)[:40]!r}")
+            raise InputError(f"{spec}:{line}: expected an object {{...}}, found {str(row)[:40]!r}")
         yield line, row
     if opening:
-        raise ValueError(f"{spec}:{line}: the list is not closed after this row; is the file cut short?")
+        raise InputError(f"{spec}:{line}: the list is not closed after this row; is the file cut short?")
 
 
 def _find_header(spec: str, lines: list[str], names: Collection[str]) -> tuple[int, str]:
@@ -180,15 +182,15 @@ def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[
         except StopIteration:
             return
         except csv.Error as error:
-            raise ValueError(f'{spec}:{line}: bad quoting ({error}); inside a quoted cell, write " as ""') from None
+            raise InputError(f'{spec}:{line}: bad quoting ({error}); inside a quoted cell, write " as ""') from None
         if not header:
             header = cells
             if twice := [name for name in header if name.lower() in names and header.count(name) > 1]:
-                raise ValueError(f"{spec}:{line}: two columns are named {twice[0]!r}")
+                raise InputError(f"{spec}:{line}: two columns are named {twice[0]!r}")
         elif cells == header:
             report(f"{spec}:{line}: skipped a repeat of the header")
         elif any(cells[max((i + 1 for i, name in enumerate(header) if name), default=0) :]):
-            raise ValueError(f"{spec}:{line}: more cells than the header has; quote cells that hold {delimiter!r}")
+            raise InputError(f"{spec}:{line}: more cells than the header has; quote cells that hold {delimiter!r}")
         elif any(cells):
             pairs = itertools.zip_longest(header, cells, fillvalue="")
             yield line, {name: _mark(cell, doubts) for name, cell in pairs if name}
@@ -207,12 +209,12 @@ def _parquet_rows(spec: str, path: Path) -> _Rows:
         import pyarrow as pa
         import pyarrow.parquet as pq
     except ImportError:
-        raise ValueError(f"{spec}: reading parquet needs pyarrow: pip install pyarrow") from None
+        raise InputError(f"{spec}: reading parquet needs pyarrow: pip install pyarrow") from None
     try:
         # Small batches and a read buffer keep memory flat even if the file is one huge row group.
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             if (count := file.metadata.num_rows) > _MAX_PARQUET_ROWS:
-                raise ValueError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
+                raise InputError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
             batches = file.iter_batches(batch_size=256, use_threads=False)
             if pa.float32() in file.schema_arrow.types:  # widen by way of text, or 0.1 becomes 0.10000000149
                 for kind in (pa.string(), pa.float64()):
@@ -220,4 +222,4 @@ def _parquet_rows(spec: str, path: Path) -> _Rows:
                     batches = map(operator.methodcaller("cast", wider), batches)
             yield from enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise ValueError(f"{spec}: not a readable parquet file: {_first_line(error)}") from None
+        raise InputError(f"{spec}: not a readable parquet file: {_first_line(error)}") from None

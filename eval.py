@@ -19,6 +19,7 @@ from tqdm import tqdm
 import configurator
 from chat import Chat, Prompt
 from checkpoint import atomic, write_json
+from configurator import InputError
 from data import INSTRUCTION, Problem
 from grading import RIGHT, Grader, RewardError
 from memory import out_of_memory_advice, tune_allocator
@@ -47,6 +48,7 @@ out: str = "eval.json"  # the scores; the responses go beside it, as eval.respon
 rescore: str = ""  # grade this file of responses again, without a model; --out is then <name>.rescored.json
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
 cuda_graphs: bool = False  # replay the decode step as a CUDA graph
+kernels: bool = True  # on the CPU, multiply matrices with native.c
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
 _Record = dict[str, Any]  # one response, with its problem and its verdict
@@ -140,11 +142,11 @@ def _rescored(path: Path, grader: Grader) -> dict[str, list[_Record]]:
                 if not isinstance(response, str) or not isinstance(tokens, int):
                     raise TypeError("response must be text, and tokens a whole number")
             except (ValueError, KeyError, TypeError) as error:
-                raise ValueError(f"{path}:{number} is not a saved response with {_FIELDS}: {error}") from None
+                raise InputError(f"{path}:{number} is not a saved response with {_FIELDS}: {error}") from None
             problem = Problem(question, str(gold), record.get("row", {}), source=f"{path}:{number}")
             results[name].append(_judged(record, problem, grader))
     if not results:
-        raise ValueError(f"{path} holds no responses")
+        raise InputError(f"{path} holds no responses")
     return results
 
 
@@ -170,9 +172,9 @@ def _check_out() -> None:
     scores, inputs = Path(out), {os.path.realpath(name.strip()) for name in (rescore, data, *data.split(","))}
     scores.parent.mkdir(parents=True, exist_ok=True)
     if (scores.exists() and not scores.is_file()) or not os.access(scores.parent, os.W_OK):
-        raise ValueError(f"--out={out} must be a file that can be written")
+        raise InputError(f"--out={out} must be a file that can be written")
     if clash := inputs & {os.path.realpath(path) for path in (scores, scores.with_suffix(".responses.jsonl"))}:
-        raise ValueError(f"--out={out} would overwrite the input {clash.pop()}; choose another --out")
+        raise InputError(f"--out={out} would overwrite the input {clash.pop()}; choose another --out")
 
 
 def _run(settings: dict[str, Any], ranks: Ranks) -> None:
@@ -187,6 +189,10 @@ def _run(settings: dict[str, Any], ranks: Ranks) -> None:
         prompts = {name: [chat.prompt(problem) for problem in problems] for name, problems in benchmarks.items()}
         length = max(len(prompt.ids) for part in prompts.values() for prompt in part) + max_new_tokens
         decoder = load_model(source, ranks.device, length, trainable=False)
+        if kernels and ranks.device.type == "cpu":
+            from matmul import attach_kernels
+
+            attach_kernels(decoder)
         sampling = Sampling(max_new_tokens, chat.stop_ids, temperature, top_p, cache_gb, cuda_graphs)
         results = {}
         for name in prompts:
@@ -199,7 +205,7 @@ def _run(settings: dict[str, Any], ranks: Ranks) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with configurator.short_errors(ValueError, OSError, MemoryError, RewardError):
+    with configurator.short_errors(InputError, OSError, MemoryError, RewardError):
         chosen = configurator.parse(globals(), argv)
         if chosen.get("data", data) in ("arithmetic", "arithmetic-validation") and "rescore" not in chosen:
             task = configurator.built_in_task()  # score the built-in task as training does

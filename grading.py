@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chat import Chat, Prompt
+from configurator import InputError
 from data import Problem
 from reward import is_correct
 from rollout import Group
@@ -64,15 +65,15 @@ def _load_function(spec: str) -> Callable[[str, Problem], float]:
     file, _, name = spec.rpartition(":")
     module_spec = importlib.util.spec_from_file_location("_custom_reward", file)
     if module_spec is None or module_spec.loader is None:
-        raise ValueError(f"--reward must be file.py:function, not {spec!r}")
+        raise InputError(f"--reward must be file.py:function, not {spec!r}")
     if not Path(file).is_file():
-        raise ValueError(f"--reward: there is no file {file}")
+        raise InputError(f"--reward: there is no file {file}")
     module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
     sys.path.append(str(Path(file).resolve().parent))  # its own helpers import, and shadow none of ours
     try:
         module_spec.loader.exec_module(module)
     except Exception as error:
-        raise ValueError(f"--reward: importing {file} failed: {type(error).__name__}: {error}") from error
+        raise InputError(f"--reward: importing {file} failed: {type(error).__name__}: {error}") from error
     if not callable(getattr(module, name, None)):
-        raise ValueError(f"--reward: {file} has no function {name!r}")
+        raise InputError(f"--reward: {file} has no function {name!r}")
     return getattr(module, name)

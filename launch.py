@@ -2,17 +2,18 @@
 
 import os
 import runpy
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import configurator
+from configurator import InputError
+from ranks import _cores_each, stop_requests
+from run import _check
 
 _TRAIN = Path(__file__).with_name("train.py")
 
@@ -26,7 +27,7 @@ def checked_settings(flags: Sequence[str]) -> dict[str, Any]:
     """What these presets and flags set. Raises the error that train.py would give for them."""
     chosen = configurator.parse(_trainer(), flags)
     with configurator.applied(_trainer(), chosen) as settings:
-        _trainer()["_check"](settings)
+        _check(settings)
     return chosen
 
 
@@ -36,36 +37,24 @@ def launcher(ranks: int) -> list[str]:
     return [sys.executable, *torchrun * (ranks > 1)]
 
 
-@contextmanager
-def _signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM without dying of them, so that the trainers are waited for while they save."""
-    received: list[int] = []
-    with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.signal(number, lambda number, _: received.append(number)))
-        yield received
-
-
 def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subprocess.Popen[bytes]:
     command = [*launcher(ranks), str(_TRAIN), *flags, f"--out_dir={folder}"]
     print(f"== {folder}", flush=True)
     if jobs == 1:
         return subprocess.Popen(command)
-    # With more threads than cores, torch's threads spin, and a step takes ten times as long.
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = max(1, cores // jobs)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
+        env = os.environ | {"OMP_NUM_THREADS": str(_cores_each(jobs))}
+        return subprocess.Popen(command, stdout=log, stderr=log, env=env)
 
 
 def train_all(runs: Mapping[Path, Sequence[str]], ranks: int = 1, jobs: int = 1) -> Iterator[Path]:
     """Train into each folder with its flags, and yield it once done. After a failure, no further run starts."""
     if jobs > 1 and ranks > 1:
-        raise ValueError("--jobs and --ranks each divide the machine, so only one of them can be above 1")
+        raise InputError("--jobs and --ranks each divide the machine, so only one of them can be above 1")
     waiting, failures = list(runs), []
     running: dict[Path, subprocess.Popen[bytes]] = {}
-    with _signals() as signals:
+    with stop_requests(patient=True) as signals:
         try:
             while (running or waiting) and not signals:
                 if waiting and len(running) < jobs:
@@ -85,4 +74,4 @@ def train_all(runs: Mapping[Path, Sequence[str]], ranks: int = 1, jobs: int = 1)
             for child in running.values():
                 child.wait()
     if signals or failures:
-        raise ValueError("stopped by a signal; repeating the command resumes" if signals else failures[0])
+        raise InputError("stopped by a signal; repeating the command resumes" if signals else failures[0])

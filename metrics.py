@@ -51,18 +51,17 @@ class Means:
         m = batch.method
         if m.kl_coef:
             self.add("kl", seen.kl[batch.mask])
+        if first:
+            self.add("sampler_gap", (batch.rescored - batch.sampled)[batch.checked][batch.mask[batch.checked]].abs())
         for b, g in enumerate(batch.groups):
             rows = slice(b * batch.size, (b + 1) * batch.size)
             if rows.start not in batch.rows:
                 continue
             mask, right = batch.mask[rows], torch.tensor(g.right, device=batch.mask.device)
-            drift = seen.logp[rows] - batch.sampled[rows]  # at the first update: log w, or rounding without BiCC
             for name, side in (("right", right), ("wrong", ~right)):
                 self.add(f"clip/{name}", seen.clipped[rows][side][mask[side]])
                 if first and m.bicc and g.mixed:
-                    self.add(f"log_w/{name}", drift[side][mask[side]])
-            if first and not m.bicc:
-                self.add("sampler_gap", drift[mask].abs())
+                    self.add(f"log_w/{name}", (seen.logp - batch.sampled)[rows][side][mask[side]])
             if g.mixed:
                 self.add("margin", bicc.contrastive_margin(seen.logp[rows] - seen.old_logp[rows], right, mask, m.clip))
             if first and g.mixed and m.bicc:
@@ -100,7 +99,9 @@ def sample_rows(step: int, batch: Batch, chat: Chat, count: int) -> Iterator[dic
 class Advisor:
     """Warns of a run that cannot be learning: from the last five steps, and once for each cause."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounding: float = 0.1) -> None:
+        """`rounding` is the largest sampler_gap that the compute dtype explains."""
+        self._rounding = rounding
         self._recent: deque[dict[str, float]] = deque(maxlen=5)
         self._said: set[str] = set()
 
@@ -108,6 +109,11 @@ class Advisor:
         self._recent.append(metrics)
         right, mixed, cut = (fmean(row[name] for row in self._recent) for name in ("right", "mixed", "cut"))
         enough, found = last or len(self._recent) == self._recent.maxlen, []
+        if not metrics.get("sampler_gap", 0) <= self._rounding:  # NaN too
+            found.append(
+                f"the sampler's and the trainer's log-probs differ by more than rounding (sampler_gap is over "
+                f"{self._rounding:.2g}), so answers do not come from the policy that is trained; see docs/forking.md"
+            )
         if enough and cut > 0.5:
             found.append("most answers are cut at the token limit; if that lasts, raise --max_new_tokens")
         if enough and mixed == 0:

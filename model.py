@@ -1,25 +1,29 @@
-"""The decoder of Llama, Qwen2, Qwen3 and Phi-3, and the log-probs of answers that share a prefix.
+"""The decoder of Llama, Qwen2, Qwen3 and Phi-3 in plain torch. The sampler and the trainer both run all of it.
 
-There is no batch axis and no padding: the layers see one row of T tokens, and only attention knows which
-tokens belong together. The caller supplies it, so scoring and the sampler run the very same layers.
-Shapes: T tokens, C model width, H query heads, K key/value heads, D head width, V vocabulary.
+There is no batch axis and no padding: the layers see one row of T tokens, and only attention knows which of them
+belong together. So tokens may meet in `Decoder.attention`, and nowhere else.
+Shapes: T tokens, S keys, C model width, H query heads, K key/value heads, D head width, V vocabulary.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
-from layers import RMSNorm, lean, project, rotate, swiglu
-from matmul import Linear, head_logprobs
 from tree import Tree, take
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q (T, H, D), k and v (T, K, D) -> (T, H, D)
-Lend = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # layer, k, v -> k and v with a prefix's in front
+_PrefixCache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # layer, k, v -> both with a prefix's in front
+_PerToken = Callable[[Tensor, Tensor], Tensor]  # logits (T, V), the tokens that came next (T,) -> (T, ...)
+
+_MAX_LOGITS = {"cpu": 2**26, "cuda": 2**27}  # made at once
 
 
 @dataclass(frozen=True)
@@ -42,30 +46,49 @@ class Config:
     mlp_bias: bool = False
 
 
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn the pairs (a, b) in each head of x (T, heads, D). With partial rotary, the rest stays as it is."""
+    a, b, rest = x.split([cos.shape[2], cos.shape[2], x.shape[2] - 2 * cos.shape[2]], dim=2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """function(*inputs), of which only the inputs wait for the backward pass. That runs it again, with the same random
+    numbers, and stops short of a closing matrix product: for a norm or an activation before one, it is nearly free."""
+    return checkpoint(function, *inputs, use_reentrant=False) if torch.is_grad_enabled() else function(*inputs)
+
+
 class _Block(nn.Module):
     def __init__(self, c: Config) -> None:
         super().__init__()
         self.config = c
-        self.attn_norm = RMSNorm(c.width, c.norm_eps)
-        self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, c.qkv_bias)
-        if c.qk_norm:
-            self.q_norm, self.k_norm = RMSNorm(c.head_dim, c.norm_eps), RMSNorm(c.head_dim, c.norm_eps)
-        self.out = Linear(c.heads * c.head_dim, c.width, c.out_bias)
-        self.mlp_norm = RMSNorm(c.width, c.norm_eps)
-        self.gate_up = Linear(c.width, 2 * c.mlp_width, c.mlp_bias)
-        self.down = Linear(c.mlp_width, c.width, c.mlp_bias)
+        self.attn_norm = nn.RMSNorm(c.width, c.norm_eps)
+        self.qkv = nn.Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, c.qkv_bias)
+        self.q_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
+        self.out = nn.Linear(c.heads * c.head_dim, c.width, c.out_bias)
+        self.mlp_norm = nn.RMSNorm(c.width, c.norm_eps)
+        self.gate_up = nn.Linear(c.width, 2 * c.mlp_width, c.mlp_bias)
+        self.down = nn.Linear(c.mlp_width, c.width, c.mlp_bias)
 
-    def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor], dtype: torch.dtype, in_place: bool
-    ) -> Tensor:
-        c, apply = self.config, partial(project, dtype=dtype, in_place=in_place)
-        qkv = apply(self.qkv, self.attn_norm, x).view(x.shape[0], -1, c.head_dim)
-        qk, v = qkv.split_with_sizes([c.heads + c.kv_heads, c.kv_heads], dim=1)
-        if c.qk_norm:
-            qk = torch.cat([self.q_norm(qk[:, : c.heads]), self.k_norm(qk[:, c.heads :])], dim=1)
-        q, k = rotate(qk, cos, sin).to(dtype).split_with_sizes([c.heads, c.kv_heads], dim=1)
-        x = apply(self.out, None, attend(q, k, v).flatten(1)).float().add_(x)
-        return apply(self.down, swiglu, apply(self.gate_up, self.mlp_norm, x)).float().add_(x)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        """`attend` finds each token's keys and values, and calls Decoder.attention on them."""
+        c = self.config
+        qkv = _recomputed(self._attention_in, x).view(len(x), -1, c.head_dim)
+        q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)
+        q, k = _rope(self.q_norm(q.float()), cos, sin), _rope(self.k_norm(k.float()), cos, sin)
+        x = x + self.out(attend(q.to(v.dtype), k.to(v.dtype), v).flatten(1))
+        return x + _recomputed(self._mlp_out, _recomputed(self._mlp_in, x))
+
+    def _attention_in(self, x: Tensor) -> Tensor:
+        return self.qkv(self.attn_norm(x))
+
+    def _mlp_in(self, x: Tensor) -> Tensor:
+        return self.gate_up(self.mlp_norm(x))
+
+    def _mlp_out(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return self.down(F.silu(gate) * up)
 
 
 class Decoder(nn.Module):
@@ -74,39 +97,56 @@ class Decoder(nn.Module):
         self.config = config
         self.compute_dtype = torch.float32  # of products and attention; norms and the residual stream stay fp32
         self.activation_checkpointing = False
-        self.head = Linear(config.width, config.vocab_size, bias=False)
+        self.head = nn.Linear(config.width, config.vocab_size, bias=False)
         self.embed = None if config.tied else nn.Embedding(config.vocab_size, config.width)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.layers))
-        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.norm = nn.RMSNorm(config.width, config.norm_eps)
         self.rope_freqs: Tensor
         self.register_buffer("rope_freqs", torch.tensor(config.rope_freqs, device="cpu"), persistent=False)
 
     @property
     def device(self) -> torch.device:
-        return self.head.weight.device
+        return self.rope_freqs.device
+
+    def _autocast(self) -> torch.autocast:
+        dtype = self.compute_dtype  # a cache of cast weights would undo what activation checkpointing saves
+        return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, in_place: bool = False) -> Tensor:
-        """Tokens and positions (T,) -> the head's input (T, C)."""
-        angles = positions[:, None, None] * torch.cat([-self.rope_freqs, self.rope_freqs])  # (T, 1, rotated)
+        """Tokens and positions (T,) -> the head's input (T, C). `in_place` has no effect."""
+        angles = positions[:, None, None] * self.rope_freqs  # (T, 1, rotated pairs)
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
-        table = (self.embed or self.head).weight
-        x = F.embedding(tokens, table, sparse=in_place and table.grad is not None).to(self.compute_dtype).float()
-        for layer, block in enumerate(self.blocks):
-            inputs = (x, cos, sin, partial(attend, layer), self.compute_dtype, in_place)
-            x = lean(block, *inputs) if self.activation_checkpointing else block(*inputs)
-        return self.norm(x).to(self.compute_dtype)
+        table = max(self.head.parameters(), key=Tensor.numel)  # the head's matrix, also inside an adapter
+        # A tied table has a dense gradient from the head. Adding a sparse one to that spares a second copy.
+        x = self.embed(tokens) if self.embed else F.embedding(tokens, table, sparse=table.grad is not None)
+        x = x.to(self.compute_dtype).float()
+        with self._autocast():
+            for layer, block in enumerate(self.blocks):
+                inputs = x, cos, sin, partial(attend, layer)
+                x = _recomputed(block, *inputs) if self.activation_checkpointing else block(*inputs)
+            return self.norm(x).to(table.dtype)
+
+    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
+        """Of B sequences: q (B, H, T, D) at q_pos (B, 1, T, 1), and k and v (B, K, S, D) at k_pos (S,)."""
+        mask = k_pos <= q_pos  # (B, 1, T, S)
+        return _sdpa(q, k, v, mask, scale=q.shape[3] ** -0.5)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(T, C) -> (T, V), before the temperature."""
+        with self._autocast():
+            logits = self.head(hidden).float()
+        return logits
 
     def keys_and_values(self, tree: Tree, in_place: bool = False) -> list[Tensor]:
-        """Of the tree's tokens, (T, 2, K, D) for each layer."""
-        layers: list[Tensor] = []
+        """Of the tree's tokens, (T, 2, K, D) for each layer. `in_place` has no effect."""
+        layers: dict[int, Tensor] = {}
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if layer == len(layers):  # activation checkpointing calls again
-                layers.append(torch.stack([k, v], dim=1))  # a copy, since the views would keep q alive too
-            return tree.attend(layer, q, k, v)
+            layers.setdefault(layer, torch.stack([k, v], dim=1))  # activation checkpointing calls again
+            return tree.attend(layer, q, k, v, self.attention)
 
-        self.hidden(tree.tokens, tree.positions, attend, in_place)
-        return layers
+        self.hidden(tree.tokens, tree.positions, attend)
+        return list(layers.values())
 
     def forward(
         self,
@@ -114,20 +154,26 @@ class Decoder(nn.Module):
         answers: Sequence[list[int]],
         temperature: float = 1.0,
         in_place: bool = False,
-        lend: Lend | None = None,
+        lend: _PrefixCache | None = None,
+        extra: _PerToken | None = None,
     ) -> Tensor:
         """log π(answers[i][t] | prefixes[i], answers[i][:t]) as (N, longest answer), padded with zeros.
 
-        `in_place` lets the head, the embedding and native.c's layers add straight into an existing .grad, which spares
-        large temporaries. It suits .backward(), and not torch.autograd.grad.
-        With `lend`, all rows have one prefix, whose keys and values come from passes.py.
+        `lend` is a cache of the one prefix that all rows have, from passes.py. `in_place` has no effect.
+        With `extra`, a last axis holds the log-prob and then extra(logits, token).
         """
         # An answer's last token predicts nothing, and its first is predicted by the prefix's last.
-        given = len(prefixes[0]) - 1 if lend else 0
-        tree = Tree([p + answer[:-1] for p, answer in zip(prefixes, answers, strict=True)], self.device, given)
+        cached = len(prefixes[0]) - 1 if lend else 0
+        tree = Tree([p + answer[:-1] for p, answer in zip(prefixes, answers, strict=True)], self.device, cached)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return tree.attend(layer, q, *(lend(layer, k, v) if lend else (k, v)))
+            k, v = lend(layer, k, v) if lend else (k, v)
+            return tree.attend(layer, q, k, v, self.attention)
+
+        def score(hidden: Tensor, targets: Tensor) -> Tensor:
+            logits = self.logits(hidden) / temperature
+            logp = logits.log_softmax(1).gather(1, targets[:, None])
+            return torch.column_stack([logp, extra(logits, targets)]) if extra else logp
 
         places: dict[tuple[int, int], int] = {}  # (predicting token, target), once for all answers that open alike
         index = [
@@ -136,7 +182,30 @@ class Decoder(nn.Module):
             for pair in zip(path[len(prefix) - 1 :], answer, strict=True)
         ]
         predictors, targets = torch.tensor(list(places), device=self.device).unbind(1)
-        hidden = take(self.hidden(tree.tokens, tree.positions, attend, in_place), predictors - given)
-        logp = head_logprobs(hidden, self.head.weight, targets, temperature, in_place)
-        logp = take(logp[:, None], torch.tensor(index, device=self.device))[:, 0]
-        return pad_sequence(list(logp.split([len(answer) for answer in answers])), batch_first=True)
+        hidden = take(self.hidden(tree.tokens, tree.positions, attend), predictors - cached)
+        scores = take(_in_chunks(score, hidden, targets, self.config.vocab_size), predictors.new_tensor(index))
+        return pad_sequence(list(scores.squeeze(1).split([len(answer) for answer in answers])), batch_first=True)
+
+
+def _in_chunks(score: _PerToken, hidden: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    """score(hidden, targets) in bounded memory: only the last chunk keeps its logits for the backward pass."""
+    size = max(1, _MAX_LOGITS[hidden.device.type] // vocab_size)
+    *chunks, last = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat([*(_recomputed(score, *chunk) for chunk in chunks), score(*last)])
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
+    """F.scaled_dot_product_attention with grouped queries and any mask, laid out for torch's fastest kernel."""
+    (B, H, T, _), (_, K, S, _) = q.shape, k.shape
+    if T == 1:  # the queries of one key head stand on the query axis, so K and V are read once
+        mask = mask.expand(B, H, 1, S).reshape(B, K, -1, S) if mask.shape[1] > 1 else mask
+        return F.scaled_dot_product_attention(q.reshape(B, K, H // K, -1), k, v, mask, **options).reshape(q.shape)
+    if q.is_cuda:  # with enable_gqa, a mask can send CUDA to the kernel whose memory is quadratic
+        k, v = k.repeat_interleave(H // K, dim=1), v.repeat_interleave(H // K, dim=1)
+        # Flash attention takes no mask but the causal one. Asking waits for the GPU, which only a long run repays.
+        if T >= 256 and mask.dtype == torch.bool and torch.equal(mask, torch.ones_like(mask).tril(S - T)):
+            mask = causal_lower_right(T, S)
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=not q.is_cuda, **options)
+
+
+Lend = _PrefixCache  # released name

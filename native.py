@@ -1,4 +1,4 @@
-"""Building native.c for this CPU, and calling it. Callers first ask `takes`, and use torch if it says no."""
+"""Building native.c for this CPU, and calling it. Callers first ask `takes`."""
 
 import ctypes
 import subprocess
@@ -6,12 +6,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from layers import rotate as rotate
+from layers import swiglu
 
 
 @cache
@@ -19,7 +21,7 @@ def _build(*flags: str) -> ctypes.CDLL | None:
     """That takes under a second, so nothing is kept on disk, where another kind of CPU might find it."""
     if sys.platform != "linux":  # elsewhere torch has another OpenMP, whose threads would compete with gcc's
         return None
-    command = ["gcc", "-O3", "-march=native", "-fno-trapping-math", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+    command = ["gcc", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_suffix(".c"), f"{folder}/native.so"
@@ -35,13 +37,12 @@ def takes(*tensors: Tensor) -> bool:
     return all(x.is_cpu and x.dtype == torch.float32 and x.numel() for x in tensors) and _build() is not None
 
 
-def _call(name: str, tensors: list[Tensor | None], numbers: Sequence[float]) -> None:
+def _call(name: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
     """Each kernel takes its pointers, then its numbers, then the number of threads."""
-    kernel = getattr(_build(), name)
-    if kernel.argtypes is None:
-        kinds = [ctypes.c_double if isinstance(x, float) else ctypes.c_long for x in numbers]
-        kernel.argtypes = [ctypes.c_void_p] * len(tensors) + kinds + [ctypes.c_long]
-    kernel(*[None if x is None else x.data_ptr() for x in tensors], *numbers, torch.get_num_threads())
+    values = [
+        (ctypes.c_double if isinstance(x, float) else ctypes.c_long)(x) for x in (*numbers, torch.get_num_threads())
+    ]
+    getattr(_build(), name)(*(ctypes.c_void_p(x.data_ptr()) for x in tensors), *values)
 
 
 def _require(fits: bool, *tensors: Tensor) -> None:
@@ -50,19 +51,12 @@ def _require(fits: bool, *tensors: Tensor) -> None:
         raise ValueError(f"the shapes {', '.join(str(tuple(x.shape)) for x in tensors)} do not fit")
 
 
-def _rows(x: Tensor) -> Tensor:
-    """x (T, H, D) with each token's values side by side. A slice of the heads already has that."""
-    return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
-
-
 def linear(x: Tensor, weight: Tensor, gain: Tensor | None = None, eps: float = 0.0, gated: bool = False) -> Tensor:
-    """h @ weight.T, where h is x, or x's RMS norm with `gain`, or SwiGLU of x. No row depends on the others."""
+    """x @ weight.T, for few rows. No row depends on the others. `gain` and `gated` put a norm or SwiGLU before it."""
     T, (N, C) = x.shape[0], weight.shape
     _require(x.shape == (T, C << gated) and (gain is None or (gain.shape == (C,) and not gated)), x, weight)
-    y, gain = x.new_empty(T, N), None if gain is None else gain.contiguous()
-    _call(
-        "linear", [x.contiguous(), gain, weight.contiguous(), y, x.new_empty(T + 31, C)], [T, N, C, gated, float(eps)]
-    )
+    x, y = swiglu(x) if gated else x if gain is None else _norm(x, gain, eps), x.new_empty(T, N)
+    _call("linear", [x.contiguous(), weight.contiguous(), y, x.new_empty(T + 31, C)], [T, N, C])
     return y
 
 
@@ -82,6 +76,13 @@ def matmul(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
     return c
 
 
+def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    _require(x.shape[1:] == gain.shape, x, gain)
+    y = x.new_empty(x.shape)
+    _call("norm", [x.contiguous(), gain.contiguous(), y], [len(x), len(gain), float(eps)])
+    return y
+
+
 def norm_backward(x: Tensor, gain: Tensor, eps: float, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of x (T, C) and of the gain. It overwrites `grad` with the norm's output."""
     T, C = x.shape
@@ -91,64 +92,48 @@ def norm_backward(x: Tensor, gain: Tensor, eps: float, grad: Tensor) -> tuple[Te
     return grad_x, grad_gain.sum(0)
 
 
+# Released names, in plain torch. The trainer calls none of them.
+
+
 def swiglu_backward(x: Tensor, grad: Tensor) -> Tensor:
     """The gradient of x (T, 2C). It overwrites `grad` (T, C) with SwiGLU's output."""
-    T, C = grad.shape
-    _require(x.shape == (T, 2 * C) and grad.is_contiguous(), x, grad)
-    grad_x = x.new_empty(T, 2 * C)
-    _call("swiglu_backward", [x.contiguous(), grad, grad_x], [T, C])
+    y, grad_x = torch.autograd.functional.vjp(swiglu, x, grad)
+    grad.copy_(y)
     return grad_x
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rope on x (T, H, D), with cos and the signed sin (T, 1, R)."""
-    (T, H, D), R, x = x.shape, cos.shape[-1], _rows(x)
-    _require(cos.shape == sin.shape == (T, 1, R) and R <= D and R % 2 == 0, x, cos, sin)
-    y = x.new_empty(T, H, D)
-    _call("rotate", [x, cos.contiguous(), sin.contiguous(), y], [T, H, D, R, x.stride(0)])
-    return y
 
 
 def softmax_(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """softmax(logits / temperature) in the place of the logits (T, V). Returns each row's logsumexp and entropy."""
-    (T, V), log_z, entropy = logits.shape, *logits.new_empty(2, len(logits))
-    _require(logits.is_contiguous(), logits)
-    _call("softmax_rows", [logits, log_z, entropy], [T, V, float(temperature)])
-    return log_z, entropy
+    z = logits.detach().double() / temperature
+    return z.logsumexp(1).float(), torch.special.entr(logits.detach().copy_(z.softmax(1))).sum(1)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal, with the queries (T, H, D) ending the sequence of keys (S, K, D)."""
+    mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1)
 
 
 def attention_backward(
     q: Tensor, k: Tensor, v: Tensor, grad: Tensor, runs: list[int], depths: list[int]
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k and v. Run r has the next runs[r] queries, which end the next depths[r] keys."""
-    (_, H, D), K, longest = q.shape, k.shape[1], max(depths)
-    fits = q.shape == grad.shape == (sum(runs), H, D) and k.shape == v.shape == (sum(depths), K, D) and H % K == 0
-    _require(fits and all(0 < run <= depth for run, depth in zip(runs, depths, strict=True)), q, k, v, grad)
-    q, k, v, grad = (F.pad(x, (0, -D % 32)).contiguous() if D % 32 else x.contiguous() for x in (q, k, v, grad))
-    grads = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    scratch = q.new_empty(torch.get_num_threads(), 2, longest, 32)
-    bounds = [torch.tensor([0, *accumulate(lengths)], device="cpu") for lengths in (runs, depths)]
-    _call("attention_backward", [q, k, v, grad, *grads, scratch, *bounds], [len(runs), H, K, q.shape[2], D, longest])
-    return tuple(x[..., :D] for x in grads)
+
+    def forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.cat([*map(_attention, q.split(runs), k.split(depths), v.split(depths))])
+
+    return torch.autograd.functional.vjp(forward, (q, k, v), grad)[1]
 
 
 def decode_attention(cache: list[Tensor], of: Tensor, at: Tensor) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
-    """The attention of one decode step, over a cache of (2, slots, K, L, D) a layer. 32 must divide D.
-
-    Slot s stores the key and value of the step's token of[s] at place at[s], and that token sees places 0 to at[s].
-    """
-    shape, tokens, of, at = cache[0].shape, set(of.tolist()), of.long().contiguous(), at.long().contiguous()
-    (_, slots, K, L, D), T, busy = shape, len(tokens), len(at)
-    fits = shape[0] == 2 and D % 32 == 0 and all(layer.shape == shape and layer.is_contiguous() for layer in cache)
-    inside = len(of) == busy <= slots and tokens == set(range(T)) and all(0 <= place < L for place in at.tolist())
-    _require(fits and inside, cache[0], of, at)
+    """Slot s of a cache (2, slots, K, L, D) stores token of[s]'s key and value at at[s], and it sees up to there."""
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        H, q, k, v = q.shape[1], _rows(q), _rows(k), _rows(v)
-        _require(q.shape == (T, H, D) and k.shape == v.shape == (T, K, D) and H % K == 0, q, k, v, cache[layer])
-        y, scratch = q.new_empty(T, H, D), q.new_empty(torch.get_num_threads(), H, L)
-        sizes = [q.stride(0), k.stride(0), v.stride(0), T, H, K, L, D, busy, slots]
-        _call("decode_attention", [q, k, v, cache[layer], of, at, y, scratch], sizes)
+        y = torch.empty_like(q)
+        for slot, (token, end) in enumerate(zip(of.tolist(), at.tolist(), strict=True)):
+            cache[layer][:, slot, :, end] = torch.stack([k[token], v[token]])
+            y[token] = _attention(q[token, None], *cache[layer][:, slot, :, : end + 1].transpose(1, 2))[0]
         return y
 
     return attend

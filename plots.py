@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from configurator import InputError
+
 Point = tuple[float, float, float, float]  # step, minutes, mean, half-width of the band
 
 _PANELS = {
@@ -23,7 +25,7 @@ _PANELS = {
 
 def require_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("the plots need a package that is missing: pip install matplotlib")
+        raise InputError("the plots need a package that is missing: pip install matplotlib")
 
 
 @contextmanager

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
+from configurator import InputError
 from datafiles import _hub_errors
 from model import Config, Decoder
 
@@ -63,8 +65,8 @@ class _LateBar(tqdm):
 
 def _download(name: str, patterns: list[str]) -> Path:
     causes = {
-        HFValidationError: ValueError(f"model {name!r} is neither a folder nor a hub id (owner/name)"),
-        RepositoryNotFoundError: ValueError(
+        HFValidationError: InputError(f"model {name!r} is neither a folder nor a hub id (owner/name)"),
+        RepositoryNotFoundError: InputError(
             f"model {name!r} is not a folder, and the hub does not have it or wants `hf auth login` for it"
         ),
     }
@@ -76,32 +78,32 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise InputError(f"{path} is not valid JSON: {error}") from None
 
 
 def read_config(folder: Path, length: int = 0) -> Config:
     """The config of a model that must handle `length` tokens, as transformers 4 or 5 spells it."""
     path = folder / "config.json"
     if not path.is_file():
-        raise ValueError(f"{folder} has no config.json, so it is not a Hugging Face model folder")
+        raise InputError(f"{folder} has no config.json, so it is not a Hugging Face model folder")
     try:
         return _parse_config(read_json(path), length)
     except KeyError as error:
-        raise ValueError(f"{path} lacks the field {error}") from None
+        raise InputError(f"{path} lacks the field {error}") from None
 
 
 def _parse_config(raw: dict[str, Any], length: int) -> Config:
     family = raw["model_type"]
     if family not in _FAMILIES:
-        raise ValueError(f"architecture {family!r} is not supported; model_type must be one of {', '.join(_FAMILIES)}")
+        raise InputError(f"architecture {family!r} is not supported; model_type must be one of {', '.join(_FAMILIES)}")
     for architecture in raw.get("architectures") or []:
         if architecture != f"{_FAMILIES[family]}ForCausalLM":
-            raise ValueError(f"architecture {architecture!r} is not supported, only {_FAMILIES[family]}ForCausalLM")
+            raise InputError(f"architecture {architecture!r} is not supported, only {_FAMILIES[family]}ForCausalLM")
     for field, value in _ONLY_VALUE.items():
         if raw.get(field, value) not in (value, None):
-            raise ValueError(f"the model's config has {field}={raw[field]!r}, which is not implemented")
+            raise InputError(f"the model's config has {field}={raw[field]!r}, which is not implemented")
     if other := set(raw.get("layer_types") or []) - {"full_attention"}:
-        raise ValueError(f"the model's config has layer_types {sorted(other)}, which are not implemented")
+        raise InputError(f"the model's config has layer_types {sorted(other)}, which are not implemented")
 
     # Within its first sliding window, Phi-3's attention is plain attention.
     limits = {"max_position_embeddings": raw["max_position_embeddings"]}
@@ -109,7 +111,7 @@ def _parse_config(raw: dict[str, Any], length: int) -> Config:
         limits["sliding_window"] = raw["sliding_window"]
     for field, limit in limits.items():
         if length > limit:
-            raise ValueError(
+            raise InputError(
                 f"the longest prompt plus --max_new_tokens is {length} tokens, past the model's {field} of {limit}"
             )
 
@@ -145,7 +147,7 @@ def _rope(raw: dict[str, Any], head_dim: int, length: int) -> tuple[Tensor, floa
     window = raw["max_position_embeddings"]
     rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
     if rotated != head_dim and raw["model_type"] != "phi3":
-        raise ValueError(f"partial_rotary_factor is not implemented for {raw['model_type']}")
+        raise InputError(f"partial_rotary_factor is not implemented for {raw['model_type']}")
     wavelengths = rope.get("rope_theta", 10000.0) ** (torch.arange(0, rotated, 2) / rotated)  # in units of 2π
     if kind == "default":
         return 1 / wavelengths, 1.0, window
@@ -163,24 +165,28 @@ def _rope(raw: dict[str, Any], head_dim: int, length: int) -> tuple[Tensor, floa
         scale = rope.get("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original)))
         factors, window = (rope["short_factor"], original) if length <= original else (rope["long_factor"], window)
         return 1 / (torch.tensor(factors) * wavelengths), scale, window
-    raise ValueError(f"the model's config has rope type {kind!r}, which is not implemented")
+    raise InputError(f"the model's config has rope type {kind!r}, which is not implemented")
 
 
-def _hub_tensors(model: Decoder, folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor's name in the folder's family, with the view of our parameter that holds it."""
-    c = model.config
+def _hub_tensors(model: Decoder, folder: Path, state: dict[str, Tensor] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor's name in the folder's family, with the view of ours that holds it. A fork's own keep their names."""
+    c, state = model.config, dict(state or model.state_dict())
     fused = read_json(folder / "config.json")["model_type"] == "phi3"
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    parts = {"qkv": {"q": q, "k": kv, "v": kv}, "gate_up": {"gate": c.mlp_width, "up": c.mlp_width}}
-    outer = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "model.embed_tokens" if c.tied else "lm_head"}
-    for name, tensor in model.state_dict().items():
-        *block, module, kind = name.split(".")
-        theirs = f"model.layers.{block[1]}.{_BLOCK_NAMES[module]}.{kind}" if block else f"{outer[module]}.{kind}"
-        if module in parts and not fused:
-            for part, rows in zip(parts[module], tensor.split(list(parts[module].values())), strict=True):
-                yield theirs.replace(module, part), rows
-        else:
-            yield theirs, tensor
+    parts = {} if fused else {"qkv": dict(q=q, k=kv, v=kv), "gate_up": dict(gate=c.mlp_width, up=c.mlp_width)}
+    biased = {"qkv": c.qkv_bias, "out": c.out_bias, "gate_up": c.mlp_bias, "down": c.mlp_bias}
+    tied = c.tied and "embed.weight" not in state
+    layers = {"head": "model.embed_tokens" if tied else "lm_head", "embed": "model.embed_tokens", "norm": "model.norm"}
+    layers |= {f"blocks.{i}.{a}": f"model.layers.{i}.{b}" for i in range(c.layers) for a, b in _BLOCK_NAMES.items()}
+    for ours, theirs in layers.items():
+        if inside := {name: tensor.numel() for name, tensor in state.items() if name.startswith(ours + ".")}:
+            weight, layer = max(inside, key=inside.__getitem__), ours.rpartition(".")[2]  # also inside an adapter
+            for kind in ("weight", "bias") if biased.get(layer) else ("weight",):
+                tensor = state.pop(weight if kind == "weight" else weight.rpartition(".")[0] + ".bias")
+                rows = parts.get(layer, {layer: len(tensor)})
+                for part, view in zip(rows, tensor.split(list(rows.values())), strict=True):
+                    yield f"{theirs.replace(layer, part)}.{kind}", view
+    yield from state.items()
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -188,7 +194,7 @@ def weight_files(folder: Path) -> list[Path]:
     if single.is_file():
         return [single]
     if not index.is_file():
-        raise ValueError(f"{folder} has no model.safetensors or index of shards (pickled .bin weights are not read)")
+        raise InputError(f"{folder} has no model.safetensors or index of shards (pickled .bin weights are not read)")
     return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
 
 
@@ -202,12 +208,16 @@ def load_model(folder: Path, device: torch.device, length: int = 0, trainable: b
     config = read_config(folder, length)
     with torch.device("meta"):
         model = Decoder(config)
+    added = dict(_hub_tensors(model, folder)).keys() & model.state_dict().keys()
+    if added or any(buffer.is_meta for buffer in model.buffers()):  # in model.py, by a fork: they need their own init
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)  # the same on all ranks, and in the reference
+            model = Decoder(config)
+    else:
+        matrices = torch.float32 if trainable else compute_dtype(device)
+        dtypes = {name: (p.shape, p.dtype if p.dim() == 1 else matrices) for name, p in model.named_parameters()}
+        model.load_state_dict({n: torch.empty(s, dtype=d, device=device) for n, (s, d) in dtypes.items()}, assign=True)
     model.compute_dtype = compute_dtype(device)
-    empty = {
-        name: torch.empty(p.shape, dtype=p.dtype if trainable or p.dim() == 1 else model.compute_dtype, device=device)
-        for name, p in model.named_parameters()
-    }
-    model.load_state_dict(empty, assign=True)
     missing = dict(_hub_tensors(model, folder))
     for path in weight_files(folder):
         try:
@@ -217,13 +227,32 @@ def load_model(folder: Path, device: torch.device, length: int = 0, trainable: b
                         continue
                     tensor = file.get_tensor(name)
                     if name not in missing or missing[name].shape != tensor.shape:
-                        raise ValueError(f"{path}: {name} of shape {tuple(tensor.shape)} does not fit config.json")
+                        raise InputError(f"{path}: {name} of shape {tuple(tensor.shape)} does not fit config.json")
                     missing.pop(name).copy_(tensor)
         except SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
-    if missing:
-        raise ValueError(f"the weights in {folder} lack {next(iter(missing))} ({len(missing)} tensors in all)")
-    return model.to(device).requires_grad_(trainable)
+            raise InputError(f"{path} is damaged: {error}") from None
+    if lacking := [name for name in missing if name not in added]:
+        raise InputError(f"the weights in {folder} lack {lacking[0]} ({len(lacking)} tensors in all)")
+    return model.to(device) if trainable else model.to(device).requires_grad_(False).eval()
+
+
+@torch.no_grad()
+def _merged_state(model: Decoder) -> dict[str, Tensor]:
+    """The model's tensors, with each linear adapter that a fork put on a loaded layer merged into that layer."""
+    state = model.state_dict()
+    with torch.device("meta"):
+        loaded = {name: m for name, m in Decoder(model.config).named_modules() if isinstance(m, nn.Linear)}
+    for name, plain in loaded.items():
+        inside = [key for key in state if key.startswith(name + ".")]
+        if len(inside) > len(plain.state_dict()):
+            layer, eye = model.get_submodule(name).eval(), torch.eye(plain.in_features, device=model.device)
+            bias, x = layer(0 * eye[:1])[0], torch.randn_like(eye[:8])
+            merged = {"weight": (layer(eye) - bias).T.contiguous()} | ({} if plain.bias is None else {"bias": bias})
+            if (F.linear(x, **merged) - layer(x)).norm() < 1e-5 * layer(x).norm():  # or else it is not linear
+                table = max((state.pop(key) for key in inside), key=Tensor.numel)
+                state |= {f"{name}.{kind}": tensor for kind, tensor in merged.items()}
+                state |= {"embed.weight": table} if name == "head" and model.config.tied else {}
+    return state
 
 
 def export_model(model: Decoder, source: Path, target: Path) -> None:
@@ -235,6 +264,10 @@ def export_model(model: Decoder, source: Path, target: Path) -> None:
     config.pop("auto_map", None)  # it names code files that the export lacks
     # Left at bfloat16, transformers would round small updates away on loading.
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    state = _merged_state(model)
+    tensors = {name: tensor.to("cpu", torch.float32) for name, tensor in _hub_tensors(model, source, state)}
+    if own := sorted(tensors.keys() & state.keys()):
+        print(f"warning: the model holds {len(own)} tensors, such as {own[0]}, that only this fork's code can use")
+    config["tie_word_embeddings"] = "lm_head.weight" not in tensors
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    tensors = {name: tensor.to("cpu", torch.float32) for name, tensor in _hub_tensors(model, source)}
     save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})

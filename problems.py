@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from chat import Chat, Prompt
+from configurator import InputError
 from data import Problem, dataset_name, load_problems, overlap
 from reward import is_readable
 
@@ -35,7 +36,7 @@ def load_benchmarks(specs: str, limit: int, settings: dict[str, Any], report: _R
     benchmarks: dict[str, list[Problem]] = {}
     for spec in [specs] if Path(specs[:255]).is_file() else filter(None, map(str.strip, specs.split(","))):
         if (name := dataset_name(spec)) in benchmarks:
-            raise ValueError(f"two evaluation sets are both called {name!r}; rename one of the files")
+            raise InputError(f"two evaluation sets are both called {name!r}; rename one of the files")
         benchmarks[name] = load_set(spec, "test", settings, report)[: limit or None]
     return benchmarks
 
@@ -51,7 +52,7 @@ def training_prompts(problems: list[Problem], chat: Chat, max_prompt_tokens: int
     prompts = [chat.prompt(problem) for problem in problems]
     too_long = [prompt.problem for prompt in prompts if len(prompt.ids) > max_prompt_tokens]
     if len(too_long) == len(prompts):
-        raise ValueError(f"every prompt is longer than --max_prompt_tokens={max_prompt_tokens}")
+        raise InputError(f"every prompt is longer than --max_prompt_tokens={max_prompt_tokens}")
     if too_long:
         report(f"left out {len(too_long)} prompts over --max_prompt_tokens={max_prompt_tokens} ({_some(too_long)})")
     return [prompt for prompt in prompts if len(prompt.ids) <= max_prompt_tokens]

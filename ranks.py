@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from configurator import InputError
+
 _T = TypeVar("_T")
 
 
@@ -51,11 +53,10 @@ class Ranks:
             outcome = action()
         except (ValueError, OSError) as error:
             outcome = error
-        results = []
-        for result in self.gather(outcome):
+        results: list[Any] = self.gather(outcome)
+        for result in (outcome, *results):  # this rank's own error first, since only that has a traceback
             if isinstance(result, Exception):
                 raise result
-            results.append(result)
         return results
 
     def first(self, action: Callable[[], _T]) -> _T:
@@ -70,13 +71,12 @@ def joined(timeout_minutes: float) -> Iterator[Ranks]:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         if local_size > torch.cuda.device_count():
-            raise ValueError(f"--nproc_per_node is {local_size}, but this node has {torch.cuda.device_count()} GPUs")
+            raise InputError(f"--nproc_per_node is {local_size}, but this node has {torch.cuda.device_count()} GPUs")
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours keep changing
     elif local_size > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default would leave cores idle
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        torch.set_num_threads(max(1, cores // local_size))
+        torch.set_num_threads(_cores_each(local_size))
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _die_with_launcher()
     ours = size > 1 and not dist.is_initialized()
@@ -97,6 +97,11 @@ def joined(timeout_minutes: float) -> Iterator[Ranks]:
             dist.destroy_process_group()
 
 
+def _cores_each(processes: int) -> int:
+    """With more threads than cores, torch's threads spin, and a step takes ten times as long."""
+    return max(1, (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // processes)
+
+
 def _die_with_launcher() -> None:
     """A killed torchrun leaves its workers running, and they would keep the run's folder locked."""
     if sys.platform == "linux":
@@ -108,17 +113,22 @@ def _die_with_launcher() -> None:
 
 
 @contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """SIGTERM and Ctrl-C land in the list, for the loop to act on between steps. A second Ctrl-C acts at once."""
+def stop_requests(patient: bool = False) -> Iterator[list[int]]:
+    """SIGTERM and Ctrl-C land in the list, for a loop to act on between steps. A second Ctrl-C acts at once.
+
+    A launcher is `patient`: its trainers get the signal too, so it says nothing and waits for them.
+    """
     received: list[int] = []
     owner = os.getpid()
 
     def note(number: int, frame: object) -> None:
         if os.getpid() != owner:  # a child that a custom reward forked must stay killable
             os._exit(128 + number)
-        if number == signal.SIGINT and number in received:
-            raise SystemExit(128 + number)
         received.append(number)
+        if patient:
+            return
+        if number == signal.SIGINT and received.count(number) > 1:
+            raise SystemExit(128 + number)
         with suppress(OSError):  # the same Ctrl-C may have ended a pipe's reader
             os.write(2, b"\nstopping after this step (Ctrl-C again to stop now, without saving)\n")
 

@@ -1,10 +1,24 @@
 """Advantages: GRPO's, and RCC's correction of the baseline by the covariance of reward and confidence.
 
-Every tensor is (..., G), with the G answers of one question on the last axis. This file needs only torch, so it
-can be copied into any trainer. The paper gives A; the population covariance and the stopped gradient are ours.
+Rewards and δ are (..., G), with the G answers of one question on the last axis. This file needs only torch, so any
+trainer can use it. The paper gives A; the population covariance and the stopped gradient are ours.
 """
 
+from typing import Literal
+
+import torch
 from torch import Tensor
+
+Delta = Literal["mean", "sum", "conditioned", "zero"]
+
+
+def confidence(logp: Tensor, ref_logp: Tensor, mask: Tensor, kind: Delta = "mean") -> Tensor:
+    """δ = log π_θ - log π_ref of each answer, from its tokens' log-probs: (N, L) -> (N,).
+
+    For "conditioned", `logp` is taken with BiCC's context. "zero" is a control that leaves A = r - mean(r).
+    """
+    delta = (logp - ref_logp).detach().where(mask, 0).sum(-1)
+    return torch.zeros_like(delta) if kind == "zero" else delta if kind == "sum" else delta / mask.sum(-1)
 
 
 def centred_advantages(rewards: Tensor) -> Tensor:
@@ -12,12 +26,6 @@ def centred_advantages(rewards: Tensor) -> Tensor:
     rewards = rewards if rewards.is_floating_point() else rewards.float()
     shifted = rewards - rewards[..., :1]
     return shifted - shifted.mean(-1, keepdim=True)
-
-
-def normalised_advantages(rewards: Tensor) -> Tensor:
-    """Z = (r - mean(r)) / (std(r) + 1e-6), with the population std."""
-    centred = centred_advantages(rewards)
-    return centred / (centred.square().mean(-1, keepdim=True).sqrt() + 1e-6)
 
 
 def covariance(rewards: Tensor, delta: Tensor) -> Tensor:
@@ -34,3 +42,16 @@ def corrected_advantages(rewards: Tensor, delta: Tensor) -> Tensor:
     E[R·v²] / E[v²] ≈ E[R] + 2·Cov(R, δ). Nothing is divided by the std.
     """
     return centred_advantages(rewards) - 2 * covariance(rewards, delta)
+
+
+def centred_and_std(rewards: Tensor, delta: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """r - baseline, and what GRPO divides it by: the population std, or with δ, which turns RCC on, 1."""
+    if delta is not None:
+        return corrected_advantages(rewards, delta), torch.ones_like(delta)
+    centred = centred_advantages(rewards)
+    return centred, centred.square().mean(-1, keepdim=True).sqrt() + 1e-6
+
+
+def normalised_advantages(rewards: Tensor) -> Tensor:
+    """GRPO's Z, for other trainers. Ours divides in the objective's entry in bicc.py."""
+    return torch.div(*centred_and_std(rewards))

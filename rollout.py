@@ -7,15 +7,13 @@ the batch or the rank.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-import native
-from matmul import prepared_weights
 from model import Attend, Decoder
 from tree import Tree
 
@@ -61,7 +59,7 @@ def sample(
     waiting = ((i, j, kv) for i, kv in enumerate(_prefill(model, prompts)) for j in range(samples))
     owners: list[tuple[int, int]] = []  # the (prompt, sample) in each busy slot; busy slots come first
     results: dict[tuple[int, int], tuple[list[int], Tensor, Tensor]] = {}
-    with prepared_weights(model, model.compute_dtype):
+    with _decoding(model, model.compute_dtype):
         while len(results) < len(prompts) * samples:
             while len(owners) < slots.count and (job := next(waiting, None)):
                 i, j, kv = job
@@ -80,6 +78,19 @@ def sample(
     return groups
 
 
+@contextmanager
+def _decoding(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """No dropout, and each matrix cast to the compute dtype once, where autocast would cast it for every token."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+            if isinstance(module, nn.Linear) and isinstance(module.weight, nn.Parameter):
+                undo.callback(setattr, module, "weight", module.weight)
+                module.weight = nn.Parameter(module.weight.to(dtype), requires_grad=False)
+        yield
+
+
 def _prefill(model: Decoder, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
     """Each prompt's keys and values, (layers, 2, K, length, D), computed when they are first needed."""
     together = max(1, _PREFILL_TOKENS // max(map(len, prompts)))
@@ -91,12 +102,9 @@ def _prefill(model: Decoder, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
 
 def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL) -> tuple[Tensor, Tensor, Tensor]:
     """A token, its log-prob and the entropy for each number in (0, 1]. `of` names each number's row of logits."""
-    if native.takes(logits):
-        p, (_, entropy) = logits, native.softmax_(logits, sampling.temperature or 1.0)
-    else:
-        logp = logits.float().div_(sampling.temperature or 1.0).log_softmax(1)
-        p = logp.exp()
-        entropy = -torch.linalg.vecdot(p, logp)
+    logp = (logits / (sampling.temperature or 1.0)).log_softmax(1)
+    p = logp.exp()
+    entropy = -torch.linalg.vecdot(p, logp.clamp_(min=-1e4))  # a masked token would give 0 · inf
     if sampling.temperature == 0:
         token = p.argmax(1, keepdim=True)[of]
     else:
@@ -169,12 +177,12 @@ class _Slots:
             if shape in self.graphs:
                 self.graphs[shape].replay()
             else:
-                self._step(*shape, *(() if fixed or cuda else self._twins(busy)))
+                self._step(*shape, *(() if fixed or cuda else self._distinct(busy)))
                 if fixed and cuda:
                     self._capture(shape)
         return [slot for slot, live in enumerate(self.live[:busy].tolist()) if not live]
 
-    def _twins(self, busy: int) -> tuple[_Rows, _Rows]:
+    def _distinct(self, busy: int) -> tuple[_Rows, _Rows]:
         """One slot for each distinct text so far, and for every slot the place of its text among those."""
         tokens, ends = self.tokens.numpy(), self.position[:busy].tolist()
         texts = [tokens[slot, : end + 1].tobytes() for slot, end in enumerate(ends)]
@@ -196,27 +204,21 @@ class _Slots:
         position, live = self.position[:rows], self.live[:rows]
         row = torch.arange(rows, device=position.device)
         at = position.clamp(max=length - 1)  # an idle slot may have been left further on
-        if not self.sampling.fixed_shapes and self.model.config.head_dim % 32 == 0 and native.takes(self.cache[0]):
-            attend = native.decode_attention(self.cache, row[of], at)
-        else:
-            attend = self._attention(row, at, length, distinct, of)
-        logits = self.model.head(self.model.hidden(self.tokens[row[distinct], at[distinct]], at[distinct], attend))
+        attend = self._attend(row, at, length, distinct, of)
+        logits = self.model.logits(self.model.hidden(self.tokens[row[distinct], at[distinct]], at[distinct], attend))
         new = row, position + 1
         token, self.logp[new], self.entropy[new] = _draw(logits, self.uniform[new], self.sampling, of)
         self.tokens[new] = token
         position += live
         live &= ~self.stops[token] & (position < self.limit[:rows])
 
-    def _attention(self, row: Tensor, at: Tensor, length: int, distinct: _Rows, of: _Rows) -> Attend:
-        """Each row stores its new key and value at its place, and sees the cache up to there."""
-        hidden = torch.arange(length, device=at.device) > at[:, None, None, None]
-        mask = torch.zeros_like(hidden, dtype=self.model.compute_dtype).masked_fill_(hidden, -torch.inf)
+    def _attend(self, row: Tensor, at: Tensor, length: int, distinct: _Rows, of: _Rows) -> Attend:
+        """Each row stores its new key and value at its place in the cache, and attends to the cache."""
+        q_pos, k_pos = at[:, None, None, None], torch.arange(length, device=at.device)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache[layer][:, : len(row), :, :length]
             keys[row, :, at], values[row, :, at] = k[of], v[of]
-            # The query heads of one key head stand on the query axis, so K and V are read once.
-            y = F.scaled_dot_product_attention(q[of].unflatten(1, (k.shape[1], -1)), keys, values, mask)
-            return y.flatten(1, 2)[distinct]
+            return self.model.attention(layer, q[of, :, None], keys, values, q_pos, k_pos)[distinct, :, 0]
 
         return attend

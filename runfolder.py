@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint import FORMAT, atomic, write_json
+from configurator import InputError
 from pretrained import read_json
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
@@ -36,21 +37,25 @@ class RunFolder(ExitStack):
             self._stored = read_json(self.path / "config.json")
         ours = ("config.json", "summary.json", "checkpoints", "model", *_LOGS)
         if "format" not in self._stored and (taken := [name for name in ours if (self.path / name).exists()]):
-            raise ValueError(f"{self.path} holds a {taken[0]} that is not from a run; choose another --out_dir")
+            raise InputError(f"{self.path} holds a {taken[0]} that is not from a run; choose another --out_dir")
         if self._stored.get("format", FORMAT) > FORMAT:
-            raise ValueError(f"{self.path} has format {self._stored['format']}, newer than {FORMAT}: upgrade bicc-rcc")
+            raise InputError(f"{self.path} has format {self._stored['format']}, newer than {FORMAT}: upgrade bicc-rcc")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = self.enter_context((self.path / ".lock").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ValueError(f"another run is using {self.path}; choose another --out_dir") from None
+            raise InputError(f"another run is using {self.path}; choose another --out_dir") from None
         except OSError as error:
             raise OSError(f"--out_dir={self.path} cannot be written and locked: {error.strerror}") from None
 
     def changed(self, settings: dict[str, Any]) -> list[str]:
         """A setting that is newer than the folder counts as unchanged."""
         return [name for name, value in settings.items() if self._stored.get(name, value) != value]
+
+    def edited(self, source: dict[str, int]) -> list[str]:
+        """The source files whose checksums differ from those that the run last had."""
+        return [name for name, crc in self._stored.get("source_crc32", {}).items() if source.get(name, crc) != crc]
 
     def check(self, settings: dict[str, Any], free: Collection[str] = ()) -> None:
         """Refuse to continue a run under other settings, unless it has not yet taken a step."""
@@ -62,7 +67,7 @@ class RunFolder(ExitStack):
                 else f"--{name} was {self._stored[name]!r} and is now {settings[name]!r}"
                 for name in changed
             )
-            raise ValueError(f"{self.path} holds another run: {differences}. Undo that, or choose another --out_dir")
+            raise InputError(f"{self.path} holds another run: {differences}. Undo that, or choose another --out_dir")
 
     def metrics(self) -> list[dict[str, Any]]:
         return read_log(self.path / "metrics.jsonl")
@@ -90,7 +95,7 @@ class RunFolder(ExitStack):
                     project=project, name=self.path.name, id=run_id, resume="allow", dir=self.path, config=settings
                 )
             except wandb.Error as error:
-                raise ValueError(f"--wandb_project: {error}") from None
+                raise InputError(f"--wandb_project: {error}") from None
             self.callback(self._wandb.finish)
 
     def log(self, metrics: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
@@ -129,4 +134,4 @@ class RunFolder(ExitStack):
 def require_wandb() -> None:
     spec = importlib.util.find_spec("wandb")
     if spec is None or spec.origin is None:  # a folder named wandb/ imports too, as an empty package
-        raise ValueError("--wandb_project needs a package that is missing: pip install wandb")
+        raise InputError("--wandb_project needs a package that is missing: pip install wandb")

@@ -3,17 +3,14 @@
 Shapes: T tokens, H heads, D head width.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from os.path import commonprefix
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-
-import native
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
@@ -56,48 +53,17 @@ class Tree:
         self._runs[0] -= given
         self.tokens, self.positions = torch.tensor([tokens[given:], positions[given:]], device=device)
         self._keys = torch.tensor(keys, device=device)
-        self._masks: list[Tensor] = []
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """One attention call a run, so the cost grows with the group's size and not with its square."""
-        if q.requires_grad and native.takes(q, k, v):
-            return _NativeBackward.apply(self, q, k, v.contiguous())  # as a view, v would keep all of qkv alive
-        return self._attend(q, k, v)
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, attention: Callable[..., Tensor] | None = None
+    ) -> Tensor:
+        """One call of a Decoder's `attention` a run, so the cost grows with the group's size and not its square."""
+        if attention is None:  # the released call, which names no model
+            from model import Decoder
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if q.is_cuda:  # with enable_gqa, a mask can send CUDA to the kernel whose memory is quadratic
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        q, k, v = (x[None].transpose(1, 2) for x in (q, take(k, self._keys), take(v, self._keys)))
-        self._masks = self._masks or self._causal_masks(q)
-        runs = zip(q.split(self._runs, 2), k.split(self._depths, 2), v.split(self._depths, 2), self._masks, strict=True)
-        y = [F.scaled_dot_product_attention(*run, enable_gqa=q.is_cpu).transpose(1, 2) for run in runs]
-        return torch.cat(y, dim=1).squeeze(0)
-
-    def _causal_masks(self, q: Tensor) -> list[Tensor]:
-        shapes = zip(self._runs, self._depths, strict=True)
-        if q.is_cuda:  # these are never filled in: they select the flash kernel's own causal mode
-            return [causal_lower_right(run, depth) for run, depth in shapes]
-        causal = torch.full((max(self._depths),) * 2, -torch.inf, dtype=q.dtype).triu_(1)
-        return [causal[depth - run : depth, :depth] for run, depth in shapes]
-
-
-class _NativeBackward(torch.autograd.Function):
-    """The same attention, with native.c's backward pass. No run keeps copies of its keys, values and output.
-
-    The forward pass stays torch's, so that it rounds as transformers does.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, tree: Tree, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        ctx.tree = tree
-        ctx.save_for_backward(q, k, v)
-        return tree._attend(q, k, v)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
-        tree, (q, k, v) = ctx.tree, ctx.saved_tensors
-        keys, values = take(k, tree._keys), take(v, tree._keys)
-        grad_q, *copies = native.attention_backward(q, keys, values, grad, tree._runs, tree._depths)
-        grad_k, grad_v = (torch.zeros_like(k).index_add_(0, tree._keys, x) for x in copies)
-        return None, grad_q, grad_k, grad_v
+            attention = partial(Decoder.attention, None)  # type: ignore[arg-type]
+        q, k, v = (x[None].transpose(1, 2) for x in (q, take(k, self._keys), take(v, self._keys)))  # (1, H, T, D)
+        q_pos, k_pos = self.positions.view(1, 1, -1, 1), torch.arange(max(self._depths), device=q.device)
+        parts = q.split(self._runs, 2), k.split(self._depths, 2), v.split(self._depths, 2), q_pos.split(self._runs, 2)
+        y = [attention(layer, *run, k_pos[:depth]) for *run, depth in zip(*parts, self._depths, strict=True)]
+        return torch.cat([run[0].transpose(0, 1) for run in y])

@@ -1,11 +1,11 @@
-"""From graded groups to a gradient: contexts, advantages, and the passes in micro-batches.
+"""From graded groups to a gradient: the passes that bicc.py and rcc.py need, in micro-batches.
 
 A rank has B groups of G answers. Per-token tensors are (B·G, L), and a row is one answer.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 import bicc
 import rcc
+from bicc import Form
 from chat import Chat
 from grading import Graded
-from model import Decoder, Lend
+from model import Decoder, _PerToken, _PrefixCache
 from passes import micro_batches, run_passes
-
-Form = Literal["paper", "conditioned", "weight"]
-Delta = Literal["mean", "sum", "conditioned", "zero"]
+from rcc import Delta
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,11 @@ class Method:
     max_new_tokens: int
     micro_batch_tokens: int
     unrelated_context: bool = False
+    extra_loss: _PerToken | None = None
 
     @property
     def clip(self) -> tuple[float, float]:
-        low, high = bicc.CLIP_RANGES[self.algo]
+        low, high = bicc.OBJECTIVES[self.algo].clip
         return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
 
     @property
@@ -64,67 +64,58 @@ class Passes:
 
 
 class Batch:
-    """One rank's share of a rollout, with all that stays fixed over the updates that it serves."""
+    """One rank's share of a rollout, with all that stays fixed over the updates that it serves. It may be empty."""
 
     def __init__(self, groups: list[Graded], method: Method, chat: Chat, model: Decoder, reference: Decoder | None):
-        self.groups, self.method = groups, method
-        self.size = size = len(groups[0].rewards)
+        self.groups, self.method, objective = groups, method, bicc.OBJECTIVES[method.algo]
+        self.size = size = len(groups[0].rewards) if groups else 1
         self.answers = [answer for g in groups for answer in g.group.answers]
         self.plain = [g.prompt.ids for g in groups for _ in range(size)]
-        self.sampled = pad_sequence([x for g in groups for x in g.group.logp], batch_first=True).to(model.device)
+        logp = [x for g in groups for x in g.group.logp]
+        self.sampled = (pad_sequence(logp, batch_first=True) if logp else torch.zeros(0, 1)).to(model.device)
         lengths = torch.tensor([len(answer) for answer in self.answers], device=model.device)
         self.mask = torch.arange(self.sampled.shape[1], device=model.device) < lengths[:, None]
+        self.rows = every = list(range(len(self.answers)))
+        self.kl_rows = every if method.kl_coef or method.extra_loss else []  # these terms need no advantage
 
-        self.rewards = torch.tensor([g.rewards for g in groups], device=model.device)  # (B, G)
-        if method.algo == "dapo":
-            self.rewards += bicc.overlong_penalty(lengths, method.max_new_tokens).view(-1, size)
-        # A group whose rewards are all equal has A = 0: it gets no pass, and still counts in the normaliser.
-        varied = (self.rewards != self.rewards[:, :1]).any(1).tolist()
-        self.rows = [row for row in range(len(self.answers)) if varied[row // size]]
-        self.kl_rows = list(range(len(self.answers))) if method.kl_coef else []
+        # The trainer scores the longest answer as the sampler did. Beyond rounding, a gap means two policies.
+        self.checked = sorted(every, key=lambda row: len(self.answers[row]))[-1:]
+        self.rescored = self.score(model, self.plain, self.checked)
 
-        self.prefixes, self.context_tokens = list(self.plain), [0] * len(self.answers)
+        self.prefixes, self.context_tokens = list(self.plain), [0] * len(every)
         if method.bicc:
-            self._add_contexts(chat, model.config.window)
-        self.ref_logp = self.sampled if reference is None else self.score(reference, self.plain, self.kl_rows)
-        self.delta = self._delta(model)
-        if method.rcc:
-            self.advantages = rcc.corrected_advantages(self.rewards, self.delta)
-        elif method.algo == "drgrpo":
-            self.advantages = rcc.centred_advantages(self.rewards)
-        else:
-            self.advantages = rcc.normalised_advantages(self.rewards)
-        self._first_logp: Tensor | None = None
+            contexts = [pair for b in range(len(groups)) for pair in self._contexts(b, chat, model.config.window)]
+            self.prefixes, self.context_tokens = [prefix for prefix, _ in contexts], [used for _, used in contexts]
 
-    def _add_contexts(self, chat: Chat, window: int) -> None:
-        m = self.method
-        for b, g in enumerate(self.groups):
-            prompt = g.prompt.ids
-            # The control takes as many answers as the opposite side has, but from the group before this one.
-            answers = (self.groups[b - 1] if m.unrelated_context else g).group.answers
-            budget = bicc.context_budget(m.context_share, len(prompt), m.max_new_tokens)
-            room = window - len(prompt) - m.max_new_tokens
-            for side in (True, False):  # the partition follows the verdicts, never a shaped reward
-                opposite = [chat.words_only(a) for a, right in zip(answers, g.right, strict=True) if right != side]
-                context, used = bicc.pack_context(opposite, budget, room, chat.encode)
-                prefix = bicc.conditioned_prompt(prompt, g.prompt.question_start, context)
-                for row in (b * self.size + i for i, right in enumerate(g.right) if right == side):
-                    self.prefixes[row], self.context_tokens[row] = prefix, used
+        self.rewards = torch.tensor([g.rewards for g in groups], device=model.device).view(-1, size)  # (B, G)
+        if objective.overlong:
+            self.rewards = self.rewards + bicc.overlong_penalty(lengths, method.max_new_tokens).view(-1, size)
+        self.ref_logp = self.sampled if reference is None else self.score(reference, self.plain, every)
+        logp_now = self.score(model, self.prefixes, every) if method.rcc_delta == "conditioned" else self.sampled
+        self.delta = rcc.confidence(logp_now, self.ref_logp, self.mask, method.rcc_delta).view(-1, size)
+        centred, std = rcc.centred_and_std(self.rewards, self.delta if method.rcc else None)
+        self.advantages = objective.advantage(self.rewards, centred, std)
 
-    def _delta(self, model: Decoder) -> Tensor:
-        """δ = log π_θ - log π_ref of each answer, (B, G). The sampler has already computed log π_θ(o | q)."""
-        kind = self.method.rcc_delta
-        if kind == "zero":
-            return torch.zeros_like(self.rewards)
-        logp = self.score(model, self.prefixes) if kind == "conditioned" else self.sampled
-        per_token = logp - self.ref_logp
-        delta = per_token.sum(1) if kind == "sum" else bicc.answer_mean(per_token, self.mask)
-        return delta.view_as(self.rewards)
+        # A group gets no pass if its A is 0, and so is its term at a trial ratio. It still counts in the normaliser.
+        A = self.advantages.flatten()
+        trial, _ = bicc.surrogate(method.algo, self.sampled - 0.1, self.sampled, A, self.mask, method.clip)
+        learns = ((A != 0) | trial.any(1)).view(-1, size).any(1).tolist()
+        self.rows = [row for row in every if learns[row // size]]
+        self._old_logp: Tensor | None = None  # the first update's own pass
 
-    def _logp(self, model: nn.Module, prefixes: list[list[int]], rows: list[int], lend: Lend | None = None) -> Tensor:
+    def _contexts(self, b: int, chat: Chat, window: int) -> list[tuple[list[int], int]]:
+        m, prompt, right = self.method, self.groups[b].prompt, self.groups[b].right
+        # The control takes as many answers as the opposite side has, but from the group before this one.
+        answers = [chat.words_only(a) for a in self.groups[b - 1 if m.unrelated_context else b].group.answers]
+        question = prompt.question_start, len(prompt.ids)
+        return bicc.conditioned_prompts(
+            prompt.ids, question, answers, right, chat.encode, m.context_share, m.max_new_tokens, window
+        )
+
+    def _logp(self, model: nn.Module, prefixes: list[list[int]], rows: list[int], **options: Any) -> Tensor:
         texts = [prefixes[r] for r in rows], [self.answers[r] for r in rows]
-        logp = model(*texts, self.method.temperature, in_place=True, lend=lend)
-        return F.pad(logp, (0, self.mask.shape[1] - logp.shape[1]))
+        scores = model(*texts, self.method.temperature, **options)
+        return F.pad(scores, (0, 0) * (scores.dim() - 2) + (0, self.mask.shape[1] - scores.shape[1]))
 
     def _split(self, rows: list[int], prefixes: list[list[int]]) -> list[list[int]]:
         return list(micro_batches(rows, prefixes, self.answers, self.method.micro_batch_tokens))
@@ -139,48 +130,42 @@ class Batch:
 
     def backward(self, policy: nn.Module, answers: int, tokens: int) -> Passes:
         """Add the loss's gradient to the policy's. `answers` and `tokens` are the step's counts over all ranks."""
-        m = self.method
+        m, model = self.method, getattr(policy, "module", policy)
         weights = bicc.token_weights(m.algo, self.mask, answers, tokens, m.max_new_tokens)
-        advantages = self.advantages.flatten()
+        A, form = self.advantages.flatten(), m.bicc_form if m.bicc else None
         cap = m.dual_clip if m.bicc and m.dual_clip else math.inf
         zeros = torch.zeros_like(self.sampled)
-        seen = Passes(logp=zeros.clone(), old_logp=zeros.clone(), clipped=zeros.bool(), kl=zeros)
+        seen = Passes(logp=zeros.clone(), old_logp=zeros.clone(), clipped=zeros.bool(), kl=zeros.clone())
 
-        # The paper's gradient flows through the pass with context. The "weight" form takes only its value.
-        as_weight = m.bicc and m.bicc_form == "weight"
-        conditioned = self.score(getattr(policy, "module", policy), self.prefixes) if as_weight else None
-        prefixes = self.plain if as_weight else self.prefixes
-        # Each pass is (rows, their prefixes, whether it carries the objective, whether it carries the KL term).
+        # Each pass is (rows, their prefixes, whether it carries the objective, whether it carries the other terms).
+        prefixes = self.prefixes if bicc.gradient_sees_context(m.bicc_form) else self.plain
         if prefixes == self.plain:
-            plan = [(rows, prefixes, True, m.kl_coef > 0) for rows in self._split(self.kl_rows or self.rows, prefixes)]
-        else:
+            plan = [(rows, prefixes, True, True) for rows in self._split(self.kl_rows or self.rows, prefixes)]
+        else:  # the other terms never see a context
             plan = [(rows, prefixes, True, False) for rows in self._split(self.rows, prefixes)]
             plan += [(rows, self.plain, False, True) for rows in self._split(self.kl_rows, self.plain)]
+        own = zeros.clone()
 
-        def loss_of(i: int, lend: Lend | None) -> Tensor:
-            rows, prefixes, with_objective, with_kl = plan[i]
-            logp, mask = self._logp(policy, prefixes, rows, lend), self.mask[rows]
-            terms = torch.zeros_like(logp)
-            if with_kl:
+        def loss_of(i: int, cache: _PrefixCache | None) -> Tensor:
+            rows, prefixes, with_objective, with_others = plan[i]
+            extra, mask = m.extra_loss if with_others else None, self.mask[rows]
+            logp = self._logp(policy, prefixes, rows, lend=cache, extra=extra)
+            logp, loss = logp.unbind(2) if extra else (logp, zeros[rows])
+            if with_others and m.kl_coef:
                 kl = bicc.kl_penalty(logp, self.ref_logp[rows], mask)
-                terms, seen.kl[rows] = terms - m.kl_coef * kl, kl.detach()
+                loss, seen.kl[rows] = loss + m.kl_coef * kl, kl.detach()
             if with_objective:
-                if conditioned is not None:
-                    logp = conditioned[rows] + (logp - logp.detach())
-                old_logp = self._old_logp(logp.detach(), rows)
-                gain, seen.clipped[rows] = bicc.surrogate(m.algo, logp, old_logp, advantages[rows], mask, m.clip, cap)
-                terms, seen.logp[rows], seen.old_logp[rows] = terms + gain, logp.detach(), old_logp
-            return -(weights[rows] * terms).sum()
+                own[rows] = logp.detach()
+                old = (own if self._old_logp is None else self._old_logp)[rows]
+                logp, old = bicc.ratio(
+                    form, logp, old, self.sampled[rows], lambda: self.score(model, self.prefixes, rows)[rows]
+                )
+                gain, seen.clipped[rows] = bicc.surrogate(m.algo, logp, old, A[rows], mask, m.clip, cap)
+                loss, seen.logp[rows], seen.old_logp[rows] = loss - gain, logp.detach(), old
+            return (weights[rows] * loss).sum()
 
         passes = [[prefixes[row] for row in rows] for rows, prefixes, _, _ in plan]
         seen.loss = run_passes(policy, passes, loss_of, m.micro_batch_tokens)
-        if self._first_logp is None:
-            self._first_logp = seen.logp
+        if self._old_logp is None:
+            self._old_logp = own
         return seen
-
-    def _old_logp(self, logp: Tensor, rows: list[int]) -> Tensor:
-        """The ratio's denominator."""
-        if self.method.bicc and self.method.bicc_form != "conditioned":
-            return self.sampled[rows]  # π_old(o | q), without context
-        # The first update's own pass: rounding between the sampler and the trainer then cannot trip the clip.
-        return logp if self._first_logp is None else self._first_logp[rows]

@@ -20,7 +20,7 @@ def gradient_variance(model: Decoder, batch: Batch | None, groups: int, tokens: 
 
     The step's gradient is the mean of the g_b. This costs two more updates and one more copy of the gradient.
     """
-    parameters, result = list(model.parameters()), {}
+    parameters, result = [p for p in model.parameters() if p.requires_grad], {}
     total = [torch.empty_like(p) for p in parameters]
     for name in ("mean", "rcc"):
         torch._foreach_zero_(total)
@@ -28,14 +28,13 @@ def gradient_variance(model: Decoder, batch: Batch | None, groups: int, tokens: 
         for b in range(len(batch.groups) if batch else 0):
             assert batch
             one = copy(batch)
-            one.method, one.kl_rows = replace(batch.method, kl_coef=0.0), []
+            one.method, one.kl_rows = replace(batch.method, kl_coef=0.0, extra_loss=None), []
             one.rows = [row for row in batch.rows if row // batch.size == b]
-            delta = batch.delta if name == "rcc" else torch.zeros_like(batch.delta)
-            one.advantages = rcc.corrected_advantages(batch.rewards, delta) * groups
+            one.advantages = (batch.advantages if name == "rcc" else rcc.centred_advantages(batch.rewards)) * groups
             if one.rows:
                 model.zero_grad(set_to_none=False)
                 one.backward(model, groups * batch.size, tokens)
-                gradient = [p.grad for p in parameters if p.grad is not None]
+                gradient = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
                 squares += _square_norm(gradient)
                 torch._foreach_add_(total, gradient)
         for tensor in total if ranks.size > 1 else []:

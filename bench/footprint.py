@@ -10,8 +10,7 @@ import torch
 
 from bench.measure import COIN, measure
 from launch import launcher
-from matmul import _CHUNK_LOGITS, _KEEP_LOGITS
-from model import Config, Decoder
+from model import _MAX_LOGITS, Config, Decoder
 from pretrained import _parse_config, find_model, read_config
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-6}
@@ -32,15 +31,14 @@ def peak_gb(c: Config, ranks: int, tokens: int, checkpointing: bool, cache_gb: f
     frees = cuda and ranks == 1  # its gradients between updates
     sampling = held + 4 * P * (not frees) + b * P * cuda + cache_gb * 1e9
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    # A token's inputs to the two norms, gate and up, attention's q and output, and k and v, which CUDA copies.
-    # On the CPU that holds with native.c; torch's own attention keeps more.
-    attention = 7 * q + kv if cuda else 2 * q + 2 * kv
+    # A token's inputs to the two norms, gate and up, attention's q and output, and k and v, which each answer copies.
+    attention = 7 * q + kv if cuda else 3 * q + 5 * kv
     layer = 8 * c.width + b * (2 * c.mlp_width + attention) + 8 * (q + kv) * c.qk_norm
     activations = tokens * (4 * c.width * c.layers + 2 * layer if checkpointing else layer * c.layers)
-    logits = min(tokens * c.vocab_size, _KEEP_LOGITS) + 2 * _CHUNK_LOGITS["cuda" if cuda else "cpu"]
-    head = 4 * logits + 8 * c.vocab_size * c.width * frees  # and the head's and the embedding's new gradients
-    lent = 16 * kv * c.layers * (tokens // 8 if checkpointing else tokens)  # cut families' keys, values and gradients
-    updating = held + 4 * P + activations + head + lent
+    logits = min(tokens * c.vocab_size, _MAX_LOGITS["cuda" if cuda else "cpu"])
+    head = 12 * logits + (4 + b * cuda) * c.vocab_size * c.width  # the log-softmax, two gradients, and the matrix's
+    cached = (8 + 2 * b) * 2 * kv * c.layers * tokens / 4  # a prefix of a quarter of the pass, and its gradient
+    updating = held + 4 * P + activations + head + cached
     return held / 1e9, sampling / 1e9, updating / 1e9
 
 

@@ -49,9 +49,9 @@ def _parity(folder: Path, family: str) -> None:
     logp = ours(prefixes, answers, 0.7)
     scored = torch.cat([row[: len(answer)] for row, answer in zip(logp.cpu(), answers, strict=True)])
     errors.append((scored - expected).abs().mean().item())
-    logp.sum().div(2).backward()  # the other half comes from one pass a row, which borrows its prefix
+    logp.sum().div(2).backward()  # the other half comes from one pass a row, with its prefix cached
     passes = [[prefix] for prefix in prefixes]
-    run_passes(ours, passes, lambda i, lend: ours(passes[i], [answers[i]], 0.7, True, lend).sum() / 2, 4096)
+    run_passes(ours, passes, lambda i, cache: ours(passes[i], [answers[i]], 0.7, lend=cache).sum() / 2, 4096)
     expected.sum().backward()
     ours.load_state_dict({name: p.grad for name, p in ours.named_parameters()})
     pairs = [(g.cpu().flatten(), theirs.get_parameter(name).grad.flatten()) for name, g in _hub_tensors(ours, folder)]

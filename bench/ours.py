@@ -3,6 +3,7 @@
 from typing import Any
 from unittest.mock import patch
 
+import run
 import train
 from bench.measure import end_turn
 from runfolder import RunFolder
@@ -15,5 +16,5 @@ class _Folder(RunFolder):
 
 
 if __name__ == "__main__":
-    with patch.object(train, "RunFolder", _Folder):
+    with patch.object(run, "RunFolder", _Folder):
         train.main()

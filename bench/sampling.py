@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 import rollout
 from chat import Chat
 from data import load_problems
+from matmul import attach_kernels
 from memory import tune_allocator
 from model import Decoder
 from pretrained import find_model, load_model
@@ -69,6 +70,7 @@ def main() -> None:
     tune_allocator()
     source = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     chat, ours = Chat(source), load_model(source, torch.device("cpu"))
+    attach_kernels(ours)
     theirs = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     short, long = ([chat.prompt(p).ids for p in load_problems(data)[:4]] for data in ("arithmetic", args.gsm8k))
     tenfold = torch.linspace(12, 128, 32).round().long().view(8, 4).T.flatten().tolist()

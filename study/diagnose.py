@@ -13,6 +13,7 @@ from torch import Tensor
 
 import bicc
 from chat import Chat
+from configurator import InputError
 from data import load_problems
 from grading import Graded, Grader
 from model import Decoder
@@ -52,7 +53,7 @@ def diagnose(model_name: str, data: Path, max_new_tokens: int) -> list[dict[str,
     sampled = sample(model, [p.ids for p in prompts], keys, 8, Sampling(max_new_tokens, chat.stop_ids))
     groups = [g for p, group in zip(prompts, sampled, strict=True) if (g := grader.grade(chat, p, group)).mixed]
     if len(groups) < 2:
-        raise ValueError(f"{data}: fewer than two groups have both right and wrong answers")
+        raise InputError(f"{data}: fewer than two groups have both right and wrong answers")
     method = Method(
         algo="grpo",
         bicc=True,

@@ -1,16 +1,15 @@
 """From a part's run folders to its per-seed numbers, its tables and its plots."""
 
 import json
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import plots
-from compare import curve, interval
+from compare import _cell, _paired, curve, interval
 from pretrained import read_json
 from runfolder import read_log
 from study.plan import CONTRASTS, Part, baseline
@@ -49,8 +48,8 @@ def run_rows(part: Part, root: Path) -> Iterator[Row]:
         log, config = read_log(folder / "metrics.jsonl"), read_json(folder / "config.json")
         search = folder.parent.name == "search"
         arm = f"search/{folder.name.partition('-')[0]}" if search else folder.parent.name
-        twin = root / "grpo" / folder.name  # GRPO's run of the same seed
-        grpo = read_log(twin / "metrics.jsonl") if (twin / "summary.json").is_file() else []
+        paired = root / "grpo" / folder.name  # GRPO's run of the same seed
+        grpo = read_log(paired / "metrics.jsonl") if (paired / "summary.json").is_file() else []
         for key in (key for key in log[-1] if key.endswith("/pass@1")):
             name = key.split("/")[1]
             row = {"part": part.name, "arm": arm, "seed": config["seed"], "set": name}
@@ -74,19 +73,6 @@ def _by_seed(rows: Sequence[Row], key: str) -> dict[str, dict[int, float]]:
         if row.get(key) is not None:
             values[row["arm"]][row["seed"]] = row[key]
     return values
-
-
-def _paired(values: Mapping[str, Mapping[int, float]], weights: Mapping[str, int]) -> list[float]:
-    """The weighted sum of these arms, for each seed that all of them have."""
-    seeds = set.intersection(*(set(values.get(arm, ())) for arm in weights))
-    return [sum(weight * values[arm][seed] for arm, weight in weights.items()) for seed in sorted(seeds)]
-
-
-def _cell(values: Sequence[float], scale: float = 100, form: str = ".1f") -> str:
-    if not values:
-        return ""
-    mean, half = interval([scale * value for value in values])
-    return f"{mean:{form}}" + ("" if math.isnan(half) else f" ± {half:{form.lstrip('+')}}")
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 import configurator
 import plots
 from checkpoint import write_json
+from configurator import InputError
 from launch import checked_settings, train_all
 from pretrained import read_json
 from runfolder import read_log
@@ -50,14 +51,14 @@ def _planned(root: Path) -> list[plan.Part]:
     own = {"equations": plan.equations, "chains": plan.chains}
     planned = [own[name](root) if name in own else plan.paper(name) for name in map(str.strip, parts.split(","))]
     if len({part.name for part in planned}) < len(planned):
-        raise ValueError(f"--parts must have distinct names, not {parts!r}")
+        raise InputError(f"--parts must have distinct names, not {parts!r}")
     for part in planned:
         try:
             arms = [checked_settings(part.flags(arm, 0, None)) for arm in part.arms]
         except ValueError as error:
-            raise ValueError(f"--parts takes equations, chains and presets: {error}") from None
+            raise InputError(f"--parts takes equations, chains and presets: {error}") from None
         if not arms[0].get("eval_data") or arms[0].get("eval_every") == 0:
-            raise ValueError(f"the preset {part.name} needs eval_data and eval_every, or there is nothing to compare")
+            raise InputError(f"the preset {part.name} needs eval_data and eval_every, or there is nothing to compare")
     return [replace(part, seeds=range(seeds)) if seeds else part for part in planned]
 
 
@@ -83,7 +84,7 @@ def _measure(part: plan.Part, root: Path) -> None:
 def _report(part: plan.Part, folder: Path) -> None:
     rows = list(report.run_rows(part, folder))
     if not {"grpo", "rcc", "both"} <= {row["arm"] for row in rows}:
-        raise ValueError(f"{folder} has too few finished runs for a report; leave out --report_only")
+        raise InputError(f"{folder} has too few finished runs for a report; leave out --report_only")
     (folder / "seeds.jsonl").write_text(report.json_lines(rows), encoding="utf-8")
     report.draw(part, folder, rows)
     text = report.tables(rows)
@@ -95,7 +96,7 @@ def _report(part: plan.Part, folder: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with (
-        configurator.short_errors(ValueError, OSError),
+        configurator.short_errors(InputError, OSError),
         configurator.applied(globals(), configurator.parse(globals(), argv)) as settings,
     ):
         configurator.require(settings, "ranks jobs", lambda x: x > 0, "above 0")

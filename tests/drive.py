@@ -12,19 +12,18 @@ import eval as evaluation
 import train
 from ranks import joined
 
-plain_step = train._Run.step
+plain_save = train.Run.save
 
 
-def checked_step(run, step):
-    result = plain_step(run, step)
-    everyone = run.ranks.gather(torch.cat([p.detach().flatten() for p in run.decoder.parameters()]))
+def checked_save(run, step):
+    everyone = run.ranks.gather(torch.cat([p.detach().flatten() for p in run._decoder.parameters()]))
     assert all(torch.equal(weights, everyone[0]) for weights in everyone)
-    held = sum(state["exp_avg"].numel() for state in run.optimizer.optim.state.values())
+    held = sum(state["exp_avg"].numel() for state in run._optimizer.optim.state.values())
     assert sum(run.ranks.gather(held)) == len(everyone[0]) > held, "Adam's state is not sharded"
-    return result
+    plain_save(run, step)
 
 
-train._Run.step = checked_step
+train.Run.save = checked_save
 with joined(5):
     for script, *argv in json.loads(os.environ["COMMANDS"]):
         {"train": train, "eval": evaluation}[script].main(argv)

@@ -29,11 +29,9 @@ def stopped(tiny, tmp_path, monkeypatch):
     """A run that got a signal during step 3."""
 
     def stop(number=signal.SIGTERM):
-        plain = train._Run.step
+        plain = train.Run.save
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
-            patch.setattr(
-                train._Run, "step", lambda run, i: (i == 3 and os.kill(os.getpid(), number), plain(run, i))[1]
-            )
+            patch.setattr(train.Run, "save", lambda run, i: (i == 3 and os.kill(os.getpid(), number), plain(run, i)))
             train.main(flags(tiny, tmp_path, **RUN))
         assert exit.value.code == 128 + number and steps(tmp_path) == [2, 3]
 

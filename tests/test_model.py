@@ -3,9 +3,12 @@ import random
 import pytest
 import torch
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import native
+from matmul import attach_kernels
+from model import _MAX_LOGITS
 from pretrained import _hub_tensors, load_model
 from rollout import Sampling, sample
 
@@ -50,7 +53,7 @@ def test_layers_see_each_shared_token_once_and_no_padding(tiny):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_in_place_passes_add_up_to_the_same_dense_gradient(tmp_path, tied):
+def test_passes_add_up_to_the_same_dense_gradient(tmp_path, tied):
     write_model(tmp_path, "llama", tie_word_embeddings=tied)
     gradients = []
     for in_place in (False, True):
@@ -74,20 +77,36 @@ def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
 
 @pytest.mark.parametrize("kernels", [True, False])
 def test_the_backward_pass_repeats_no_product(tiny, monkeypatch, kernels):
-    monkeypatch.setattr(native, "beats_blas", lambda: False)  # so that the counter sees the products
-    if not kernels:
-        monkeypatch.setattr(native, "_build", lambda: None)
+    monkeypatch.setattr(native, "beats_blas", lambda: True)
+    monkeypatch.setattr(native, "matmul", lambda a, b, total=None: a @ b)  # so that the counter sees the products
     model = load_model(tiny, CPU)
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+    if kernels:
+        attach_kernels(model)
+    with FlopCounterMode(display=False) as counter:
         model([[1]], [[2] * 50]).sum().backward()
     body = sum(p.numel() for p in model.blocks.parameters() if p.dim() == 2)
-    flops = counter.get_flop_counts()["Global"]
-    assert flops[torch.ops.aten.mm] + flops[torch.ops.aten.addmm_] == 50 * (6 * body + 6 * model.head.weight.numel())
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 50 * (6 * body + 6 * model.head.weight.numel())
+
+
+def test_neither_pass_makes_or_keeps_tokens_by_vocabulary(tmp_path, monkeypatch):
+    monkeypatch.setitem(_MAX_LOGITS, "cpu", 2**20)
+    made, kept, tokens, vocab = [], [], 1000, 40000
+    model = load_model(write_model(tmp_path, vocab_size=vocab, num_hidden_layers=1), CPU)
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **(kwargs or {}))
+            made.append(out.numel() if isinstance(out, torch.Tensor) else 0)
+            return out
+
+    with Watch(), torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        model([[1]], [torch.randint(vocab, (tokens,)).tolist()]).sum().backward()
+    assert max(made) < tokens * vocab / 30 and 0 < sum(s.numel() for s in kept if s[-1] == vocab and s[0] != 32) < 2**21
 
 
 def test_decoding_with_weights_that_are_not_fp32_leaves_the_c_code_alone(tiny):
     model, groups = load_model(tiny, CPU).bfloat16(), []
+    attach_kernels(model)
     for _ in range(2):
         groups += sample(model, [[1, 2, 3]], [(0,)], 1, Sampling(1, (), temperature=0))
         model.float()

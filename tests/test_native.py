@@ -1,7 +1,6 @@
 import random
 import shutil
 import sys
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 
 import native
 from layers import RMSNorm, project, rotate, swiglu
-from matmul import Linear, head_logprobs, prepared_weights
+from matmul import Linear, attach_kernels, head_logprobs, prepared_weights, product
 from pretrained import load_model
 from rollout import Sampling, sample
 from tree import Tree
@@ -60,7 +59,7 @@ def test_matmul_is_right_at_any_shape_and_layout_and_the_same_on_any_threads(lan
     )
 
 
-def test_the_head_has_the_formulas_log_probs_and_gradients_in_fp64(lanes):
+def test_the_head_has_the_formulas_log_probs_and_gradients_in_fp64():
     torch.manual_seed(0)
     hidden, weight = (torch.randn(rows, 200).div(4).requires_grad_() for rows in (45, 700))
     targets, grad = torch.randint(700, (45,)), torch.randn(45)
@@ -81,7 +80,7 @@ def naive_attention(tree, q, k, v):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_attention_has_the_gradient_of_the_formula_in_fp64(lanes, seed):
+def test_attention_has_the_gradient_of_the_formula_in_fp64(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shared = [0] * rng.randint(0, 50)
@@ -91,34 +90,22 @@ def test_attention_has_the_gradient_of_the_formula_in_fp64(lanes, seed):
     q *= 30 if seed % 4 == 0 else 1  # scores far enough apart for exp to underflow
     inputs = [x.requires_grad_() for x in (q, k, v)]
     y, exact = tree.attend(0, *inputs), naive_attention(tree, *(x.double() for x in inputs))
-    assert "Native" in y.grad_fn.name()
     ours, again, expected = (torch.autograd.grad(x, inputs, grad, retain_graph=True) for x in (y, y, exact))
     assert all(map(torch.equal, ours, again))
+    released = native.attention_backward(q, k[tree._keys], v[tree._keys], grad, tree._runs, tree._depths)
+    assert relative_error(released[0], ours[0]) < 2e-5
     assert all(relative_error(a, b) < (2e-5 if seed % 4 == 0 else 2e-6) for a, b in zip(ours, expected, strict=True))
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_non_finite_input_shows_in_the_gradient(value):
-    q, k, v, grad = torch.ones(4, 5, 1, 32)
-    k[2, 0, 0] = value
-    assert not any(x.isfinite().all() for x in native.attention_backward(q, k, v, grad, [5], [5]))
-
-
-@pytest.mark.parametrize("runs, depths", [([4], [5]), ([5], [6]), ([4, 1], [2, 3]), ([5, 0], [5, 0])])
-def test_shapes_that_do_not_fit_never_reach_the_c_code(runs, depths):
-    with pytest.raises(ValueError, match="do not fit"):
-        native.attention_backward(*torch.ones(4, 5, 1, 32), runs, depths)
-
-
 @pytest.mark.parametrize("seed", range(10))
-def test_decode_attention_stores_its_keys_and_reads_no_further_than_its_place(lanes, seed):
+def test_decode_attention_stores_its_keys_and_reads_no_further_than_its_place(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     kv_heads, group, width = rng.randint(1, 3), rng.randint(1, 8), rng.choice([32, 64, 96, 128])
     cache, of = torch.randn(2, 6, kv_heads, 70, width), torch.tensor([2, 0, 3, 0, 1])
     q, k, v = torch.randn(4, kv_heads * (group + 2), width).split([kv_heads * group, kv_heads, kv_heads], dim=1)
     at = torch.tensor([rng.randrange(70), 0, 69, rng.randrange(70)])[of]
-    cache[:, 3] = cache[:, 1]  # the twins
+    cache[:, 3] = cache[:, 1]  # the same text
     for slot, end in enumerate(at):
         cache[:, slot, :, end:] = torch.nan
     expected = cache.clone()
@@ -129,15 +116,10 @@ def test_decode_attention_stores_its_keys_and_reads_no_further_than_its_place(la
         p = (torch.einsum("hd,hjd->hj", q[token].double(), keys) / width**0.5).softmax(1)
         assert relative_error(y[token], torch.einsum("hj,hjd->hd", p, values)) < 1e-6
     assert torch.equal(cache.nan_to_num(), expected.nan_to_num())
-    for places in ((of + 1, at), (of, at + 1), (of, at - 1), (of[1:], at), (of.repeat(2), at.repeat(2))):
-        with pytest.raises(ValueError, match="do not fit"):
-            native.decode_attention([cache], *places)
-    with pytest.raises(ValueError, match="do not fit"):
-        native.decode_attention([cache], of, at)(0, q[1:], k[1:], v[1:])
 
 
 @pytest.mark.parametrize("vocab, temperature", [(1, 1), (7, 0.05), (513, 0.7), (152000, 1.0)])
-def test_softmax_is_the_formula_in_fp64(lanes, vocab, temperature):
+def test_softmax_is_the_formula_in_fp64(vocab, temperature):
     torch.manual_seed(vocab)
     logits = torch.randn(5, vocab) * torch.tensor([0, 1, 5, 0.1, 1])[:, None]
     logits[3, 0] = 17  # each other term is below fp32's precision, and together they are not
@@ -149,7 +131,7 @@ def test_softmax_is_the_formula_in_fp64(lanes, vocab, temperature):
     assert torch.allclose(entropy.double(), torch.special.entr(z.softmax(1)).sum(1), atol=1e-5, equal_nan=True)
 
 
-def test_a_certain_token_has_no_positive_log_prob(lanes):
+def test_a_certain_token_has_no_positive_log_prob():
     torch.manual_seed(0)
     hidden, weight = torch.randn(500, 16) * 30, torch.randn(40, 16)
     assert -1e-6 < head_logprobs(hidden, weight, (hidden @ weight.T).argmax(1), 0.7).max() <= 0
@@ -165,7 +147,8 @@ def test_a_projection_and_its_gradients_are_the_formula_in_fp64(lanes, kind, see
     rng = random.Random(seed)
     torch.manual_seed(seed)
     rows, width = rng.randint(1, 70), rng.randint(2, 150)
-    linear, norm = Linear(width, rng.randint(1, 40), bias=seed % 2), RMSNorm(width, 0.01)
+    linear, norm = torch.nn.Linear(width, rng.randint(1, 40), bias=seed % 2), torch.nn.RMSNorm(width, 0.01)
+    attach_kernels(linear, norm)
     torch.nn.init.normal_(norm.weight)
     before = {"norm": norm, "swiglu": swiglu, "none": None}[kind]
     x = (torch.randn(width * (1 + (kind == "swiglu")), rows).T * rng.choice([0.05, 1, 60])).requires_grad_()
@@ -177,46 +160,25 @@ def test_a_projection_and_its_gradients_are_the_formula_in_fp64(lanes, kind, see
     y = project(linear, before, x, torch.float32, in_place=False)
     with torch.no_grad(), prepared_weights(linear, torch.float32):
         decoded = project(linear, before, x.detach(), torch.float32, in_place=False)
-    assert "Native" in y.grad_fn.name() and max(relative_error(z, exact) for z in (y, decoded)) < 2e-6
+    assert max(relative_error(z, exact) for z in (y, decoded)) < 2e-6
     inputs, grad = [x, *linear.parameters(), *[norm.weight] * (kind == "norm")], torch.randn_like(y)
     ours, again, expected = (torch.autograd.grad(z, inputs, grad, retain_graph=True) for z in (y, y, exact))
     assert all(map(torch.equal, ours, again))
     assert all(relative_error(a, b) < 2e-6 for a, b in zip(ours, expected, strict=True))
 
 
-def test_a_changed_layer_or_activation_is_left_to_torch():
-    class Doubled(Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    class Centred(RMSNorm):
-        def forward(self, x):
-            return super().forward(x - x.mean(1, keepdim=True))
-
+def test_the_other_released_wrappers_are_their_formulas():
     torch.manual_seed(0)
-    x = torch.randn(3, 8, requires_grad=True)
-    hooked_linear, hooked_norm = Linear(8, 4), RMSNorm(8, 1e-5)
-    hooked_linear.register_forward_hook(lambda _, inputs, y: 2 * y)
-    hooked_norm.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
-    changed = [(linear, RMSNorm(8, 1e-5)) for linear in (Doubled(8, 4), hooked_linear)]
-    for linear, before in changed + [(Linear(8, 4), before) for before in (Centred(8, 1e-5), hooked_norm, F.gelu)]:
-        y, plain = project(linear, before, x, torch.float32, True), linear(before(x))
-        assert torch.equal(*(torch.autograd.grad(z.sum(), x)[0] for z in (y, plain)))
-        with torch.no_grad(), prepared_weights(linear, torch.float32):
-            assert torch.allclose(project(linear, before, x.detach(), torch.float32, True), plain, atol=1e-6)
-
-
-@pytest.mark.parametrize("width, rotated", [(2, 2), (64, 64), (40, 30)])
-def test_rope_and_its_gradient_are_torchs_bit_for_bit(lanes, monkeypatch, width, rotated):
-    torch.manual_seed(width)
-    x, grad, angles = torch.randn(9, 5, width, requires_grad=True), torch.randn(9, 3, width), torch.randn(9, 1, 1)
-    angles = angles * torch.rand(rotated // 2)
-    angles, results = torch.cat([-angles, angles], dim=2), []
-    for _ in range(2):
-        y = rotate(x[:, 1:4], angles.cos(), angles.sin())
-        results.append(torch.cat([y, *torch.autograd.grad(y, x, grad)], dim=1))
-        monkeypatch.setattr(native, "_build", lambda: None)
-    assert torch.equal(*results)
+    x, grad, gain = torch.randn(5, 8, requires_grad=True), torch.randn(5, 4), torch.randn(8)
+    layer, h = Linear(8, 3), grad.clone()
+    assert torch.allclose(native.swiglu_backward(x, h), *torch.autograd.grad(F.silu(x[:, :4]) * x[:, 4:], x, grad))
+    assert torch.allclose(h, swiglu(x)) and torch.allclose(RMSNorm(8, 0.1)(x), llama_norm(x, 1, 0.1))
+    assert layer.decodes(x.detach()) and not layer.decodes(x) and layer(x.bfloat16()).dtype == torch.bfloat16
+    assert torch.allclose(layer.decode(x.detach(), gain=gain, eps=0.1), layer(llama_norm(x, gain, 0.1)), atol=1e-5)
+    assert torch.allclose(product(grad, grad.T, torch.ones(5, 5)), 1 + grad @ grad.T, atol=1e-5)
+    quarter = torch.tensor([[[-1.0, 1.0]]]) * torch.pi / 2
+    turned = rotate(torch.tensor([[[1.0, 2, 3]]]), quarter.cos(), quarter.sin())
+    assert turned.flatten().tolist() == pytest.approx([-2, 1, 3])
 
 
 def test_the_small_kernels_refuse_shapes_that_do_not_fit():
@@ -229,21 +191,17 @@ def test_the_small_kernels_refuse_shapes_that_do_not_fit():
         (native.linear, x, x, None, 0.0, True),
         (native.norm_backward, x, gain[1:], 0.1, x),
         (native.norm_backward, x, gain, 0.1, x[1:]),
-        (native.swiglu_backward, x, x),
-        (native.softmax_, x.T, 1.0),
-        (native.rotate, x[:, None], *torch.ones(2, 4, 1, 8)),
-        (native.rotate, x[:, None], *torch.ones(2, 3, 1, 6)),
+        (native._norm, x, gain[1:], 0.1),
     ):
         with pytest.raises(ValueError, match="do not fit"):
             kernel(*args)
 
 
-def test_the_sampler_matches_transformers_while_slots_are_reused(tmp_path, monkeypatch):
+def test_the_sampler_matches_transformers_while_slots_are_reused(tmp_path):
     write_model(tmp_path, "qwen3", head_dim=32)
-    monkeypatch.setattr(native, "decode_attention", Mock(wraps=native.decode_attention))
+    attach_kernels(model := load_model(tmp_path, CPU))
     prompts, sampling = [[1, 2, 3], list(range(40, 70)), [5]], Sampling(30, range(200, 220), 0.5, cache_gb=3e-4)
-    groups, theirs = sample(load_model(tmp_path, CPU), prompts, [(0,), (1,), (2,)], 6, sampling), oracle(tmp_path)
-    assert 1 < native.decode_attention.call_args.args[0][0].shape[1] < 18
+    groups, theirs = sample(model, prompts, [(0,), (1,), (2,)], 6, sampling), oracle(tmp_path)
     for group in groups:
         for answer, logp in zip(group.answers, group.logp, strict=True):
             assert torch.allclose(logp, oracle_logp(theirs, group.prompt, answer, 0.5), atol=1e-4)
@@ -253,7 +211,7 @@ def test_torch_alone_draws_the_same_answers_and_gives_the_same_gradient(tmp_path
     write_model(tmp_path, "llama", head_dim=32)
 
     def step():
-        model = load_model(tmp_path, CPU)
+        attach_kernels(model := load_model(tmp_path, CPU))
         (group,) = sample(model, [[1, 2, 3]], [(0,)], 6, Sampling(20, {200}))
         model([group.prompt] * 6, group.answers).sum().backward()
         return group.answers, torch.cat([p.grad.flatten() for p in model.parameters()])

@@ -28,4 +28,6 @@ def test_the_wheel_claims_one_name_and_runs_anywhere(tiny, tmp_path):
     subprocess.run([*launcher(2), "-m", "bicc_rcc", "train", "config/arithmetic.py", *flags(tiny, "out")], **there)
     subprocess.run([site / "bin/bicc-rcc", "eval", "--model=out/model", "--limit=3"], **there)
     subprocess.run([sys.executable, "-c", "import bicc_rcc.rcc, bicc_rcc.bicc, bicc_rcc.reward"], **there)
+    load = f"import runpy; runpy.run_path({str(ROOT / 'examples/trl_bicc.py')!r})"
+    subprocess.run([sys.executable, "-c", load], **there)
     assert len(log(work / "out")) == 2 and json.loads((work / "eval.json").read_text())["arithmetic"]["problems"] == 3

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 
-import native
+from matmul import attach_kernels
 from passes import micro_batches, run_passes
 from pretrained import _hub_tensors, load_model
 from tree import count_tokens
@@ -23,7 +23,7 @@ def test_micro_batches_cover_each_row_once_within_the_budget(seed):
         assert count_tokens(texts) == len(beginnings) and (len(rows) == 1 or len(beginnings) <= budget)
 
 
-def test_families_fill_a_micro_batch_with_their_shared_opening_counted_once():
+def test_groups_fill_a_micro_batch_with_their_shared_opening_counted_once():
     prefixes = [[1] * 32 + [row] for row in range(8)]  # a further row costs 1 + 7 tokens, and 32 / 16
     assert [len(rows) for rows in micro_batches(range(8), prefixes, [[0] * 7] * 8, 40 + 2 * 10)] == [3, 3, 2]
 
@@ -37,7 +37,7 @@ def test_answers_that_open_alike_share_a_micro_batch():
     "prefix, lengths, budget, sizes",
     [(10, [90, 10, 80, 20, 70, 30, 60, 40], 350, [200, 200]), (500, [40] * 7 + [740], 1280, [280, 740])],
 )
-def test_a_family_over_the_budget_is_cut_once_and_evenly(prefix, lengths, budget, sizes):
+def test_a_group_over_the_budget_is_cut_once_and_evenly(prefix, lengths, budget, sizes):
     batches = micro_batches(range(8), [[1] * prefix] * 8, [[row] * n for row, n in enumerate(lengths)], budget)
     assert sorted(sum(lengths[row] for row in rows) for rows in batches) == sizes
 
@@ -47,14 +47,14 @@ def backward(model, prefixes, answers, budget):
     plan = list(micro_batches(range(len(answers)), prefixes, answers, budget))
     passes = [[prefixes[r] for r in rows] for rows in plan]
 
-    def loss_of(i, lend):
-        logp = model(passes[i], [answers[r] for r in plan[i]], 0.7, in_place=True, lend=lend)
+    def loss_of(i, cache):
+        logp = model(passes[i], [answers[r] for r in plan[i]], 0.7, lend=cache)
         return logp.sum(1) @ (torch.tensor(plan[i]) + 1.0)
 
     return run_passes(model, passes, loss_of, budget)
 
 
-def families(rng):
+def groups(rng):
     """Prefixes that overlap, nest or are one token long, each with up to five answers."""
     draw = lambda low, high: rng.choices(range(4), k=rng.randint(low, high))  # noqa: E731
     pool = [draw(1, 1), draw(2, 2), *([9, 8] + draw(0, 12) for _ in range(3))]
@@ -63,15 +63,15 @@ def families(rng):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_cut_families_give_the_gradient_of_separate_passes(tmp_path, monkeypatch, seed):
+def test_cached_prefixes_give_the_gradient_of_separate_passes(tmp_path, seed):
     rng = random.Random(seed)
     write_model(tmp_path, ["llama", "qwen2", "qwen3", "phi3"][seed % 4], seed, tie_word_embeddings=seed % 3 == 0)
     ours, theirs = load_model(tmp_path, CPU), oracle(tmp_path)
     theirs.get_input_embeddings().padding_idx = None
     ours.activation_checkpointing = seed % 8 >= 4
-    if seed >= 16:
-        monkeypatch.setattr(native, "_build", lambda: None)
-    prefixes, answers = families(rng)
+    if seed < 16:
+        attach_kernels(ours)
+    prefixes, answers = groups(rng)
     loss = backward(ours, prefixes, answers, rng.randint(1, 30))
     rows = enumerate(zip(prefixes, answers, strict=True))
     expected = sum((r + 1) * oracle_logp(theirs, prefix, answer, 0.7).sum() for r, (prefix, answer) in rows)
@@ -83,11 +83,11 @@ def test_cut_families_give_the_gradient_of_separate_passes(tmp_path, monkeypatch
         assert relative_error(gradient, theirs.get_parameter(name).grad) < 1e-4, name
 
 
-def test_a_cut_familys_prefix_meets_the_layers_twice_however_many_parts_it_has(tiny):
+def test_a_cached_prefix_meets_the_layers_once_however_many_parts_it_has(tiny):
     model, seen = load_model(tiny, CPU), []
     model.blocks[0].qkv.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
     backward(model, [[1] * 31] * 5, [[row] * 10 for row in range(5)], 45)
-    assert seen == [30, *[10] * 5, 30]
+    assert seen == [30, *[10] * 5]
 
 
 @pytest.mark.parametrize("trained", ["", "blocks.1", "head", "blocks.0.attn_norm"])
@@ -99,7 +99,7 @@ def test_cutting_works_with_frozen_layers_and_in_bf16(tmp_path, trained, dtype, 
         model.compute_dtype = dtype
         for name, p in model.named_parameters():
             p.requires_grad_(name.startswith(trained))
-        backward(model, *families(random.Random(0)), budget)
+        backward(model, *groups(random.Random(0)), budget)
         assert all((p.grad is not None) == p.requires_grad for p in model.parameters())
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
     assert relative_error(*gradients) < tolerance

@@ -109,7 +109,7 @@ def test_two_nodes_run_train_py(runs, tiny, tmp_path):
     assert_same_run(tmp_path / "out", runs / "1/dapo")
 
 
-def test_an_untied_head_is_summed_over_ranks_though_autograd_never_sees_its_gradient(tmp_path):
+def test_an_untied_head_is_summed_over_ranks(tmp_path):
     model = write_model(tmp_path / "model", tie_word_embeddings=False)
     train.main(flags(model, tmp_path / "1", **ONE_STEP))
     run("train.py", *flags(model, tmp_path / "2", **ONE_STEP), ranks=2)

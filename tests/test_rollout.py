@@ -8,7 +8,6 @@ from tiny import CPU, END, SMOL, oracle, oracle_logp, write_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopPLogitsWarper
 
-import native
 import rollout
 from chat import Chat
 from data import Problem
@@ -104,9 +103,8 @@ def test_the_cache_stays_within_its_bound(model):
     assert 0.8e5 < sum(layer.nbytes for layer in cache) <= 1e5
 
 
-def test_the_fixed_step_never_asks_the_device_for_a_value(model, monkeypatch):
+def test_the_fixed_step_never_asks_the_device_for_a_value(model):
     """Such a call would break a CUDA graph's capture."""
-    monkeypatch.setattr(native, "_build", lambda: None)  # as on CUDA
     called = set()
 
     class Watch(TorchDispatchMode):

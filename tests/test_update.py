@@ -165,9 +165,9 @@ def test_no_graph_outlives_its_pass(world, monkeypatch):
     class Marker:
         pass
 
-    def watched(*args):
+    def watched(*args, **options):
         assert not any(marker() for marker in outputs)
-        logp = Batch._logp(batch, *args)
+        logp = Batch._logp(batch, *args, **options)
         logp.grad_fn.metadata["marker"] = Marker()
         outputs.append(weakref.ref(logp.grad_fn.metadata["marker"]))
         return logp

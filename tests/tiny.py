@@ -77,10 +77,10 @@ def oracle_logp(model, prefix, answer, temperature=1.0):
 
 
 def our_logits(model, ids):
-    from model import Tree
+    from tree import Tree
 
     tree = Tree([ids], CPU)
-    return model.head(model.hidden(tree.tokens, tree.positions, tree.attend))
+    return model.logits(model.hidden(tree.tokens, tree.positions, tree.attend))
 
 
 def flags(model, out_dir, **changes):

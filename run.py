@@ -1,0 +1,265 @@
+"""All that surrounds train.py's loop: checks, loading, resuming, logs, evaluations and saving. It holds no maths."""
+
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from tqdm import tqdm
+
+import checkpoint
+import configurator
+from chat import Chat
+from configurator import InputError, short_errors
+from eval import evaluate, summarise
+from grading import Grader
+from memory import out_of_memory_advice, tune_allocator
+from metrics import Advisor, sample_rows
+from model import Decoder
+from passes import idle_backward
+from pretrained import export_model, find_model, load_model, read_config, weight_files
+from problems import fingerprint, load_benchmarks, load_set, report_overlap, training_prompts
+from ranks import joined, stop_requests
+from rollout import Sampling
+from runfolder import RunFolder, require_wandb
+from update import Batch
+
+_MAY_CHANGE_ON_RESUME = (  # the model and the data are compared by content, not by name
+    *("model", "data", "eval_data", "out_dir", "max_steps", "eval_every", "save_every", "keep_checkpoints"),
+    *("sample_groups", "variance_every", "wandb_project", "micro_batch_tokens", "activation_checkpointing"),
+    *("cache_gb", "cuda_graphs", "kernels", "timeout_minutes", "eval_at_start"),
+)
+_MAX_SKIPPED = 3  # steps in a row with a non-finite gradient
+_GO_ON = "raise --max_steps to go on, or choose another --out_dir"
+_LOADING = "loading the model", "use a smaller --model, or more ranks"
+_SOURCE = sorted(Path(__file__).parent.glob("[a-z]*.py"))
+
+
+def _check(settings: dict[str, Any]) -> None:
+    require = partial(configurator.require, settings)
+    require("model data out_dir", lambda x: x.strip(), "given")
+    require("group_size", lambda x: x >= 2, "2 or more, since answers are compared within a group")
+    require(
+        "prompts_per_step max_new_tokens max_prompt_tokens max_steps updates_per_rollout", lambda x: x > 0, "above 0"
+    )
+    require("eval_samples keep_checkpoints micro_batch_tokens cache_gb timeout_minutes", lambda x: x > 0, "above 0")
+    require("temperature", lambda x: x > 0, "above 0, or all answers of a group would be the same")
+    require("lr warmup_steps weight_decay grad_clip seed kl_coef dapo_rounds clip_high", lambda x: x >= 0, "0 or more")
+    require(
+        "eval_every eval_limit eval_temperature save_every sample_groups variance_every", lambda x: x >= 0, "0 or more"
+    )
+    require("context_share clip_low", lambda x: 0 <= x < 1, "at least 0 and below 1")
+    require("eval_top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require("dual_clip", lambda x: x == 0 or x > 1, "above 1, or 0 for none")
+    if settings["rcc_delta"] == "conditioned" and not settings["bicc"]:
+        raise InputError("--rcc_delta=conditioned needs the context of --bicc=true")
+    if settings["unrelated_context"] and not settings["bicc"]:
+        raise InputError("--unrelated_context needs --bicc=true")
+    if settings["variance_every"] and not (settings["rcc"] and settings["prompts_per_step"] > 1):
+        raise InputError("--variance_every needs --rcc=true, and --prompts_per_step of 2 or more")
+    if settings["wandb_project"]:
+        require_wandb()
+
+
+class Run(ExitStack):
+    """Its methods are in the order of their calls. Where they touch files, an OSError is the user's to fix."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__()
+        _check(settings)
+        tune_allocator()
+        self._settings, self._s = settings, SimpleNamespace(**settings)
+        self.ranks = self.enter_context(joined(self._s.timeout_minutes))
+        self._folder = self.enter_context(RunFolder(Path(self._s.out_dir)))
+        self._skipped = 0
+
+    @short_errors(OSError)
+    def prepare(self, task: dict[str, Any]) -> bool:
+        """All but the weights, with the cheap checks first. Returns whether there is anything left to train."""
+        s, settings, ranks, folder = self._s, self._settings, self.ranks, self._folder
+        if task:
+            ranks.say("the built-in task sets " + " ".join(f"--{k}={v}" for k, v in task.items()))
+        if s.unrelated_context and s.prompts_per_step < 2 * ranks.size:
+            raise InputError("--unrelated_context needs a --prompts_per_step that gives each rank 2 or more")
+        self.grader = Grader(s.reward, s.strict)
+        problems = load_set(s.data, "train", settings, ranks.say)
+        benchmarks = load_benchmarks(s.eval_data, s.eval_limit, settings, ranks.say)
+        report_overlap(problems, benchmarks, ranks.say)
+        ranks.first(folder.claim)
+        if not all(ranks.gather(folder.path.is_dir())):
+            raise InputError(f"--out_dir={s.out_dir} must be on a file system that all nodes share")
+        ranks.first(lambda: folder.check(settings, _MAY_CHANGE_ON_RESUME))
+
+        self._source = find_model(s.model)
+        self.chat = Chat(self._source, s.thinking)
+        self.prompts = training_prompts(problems, self.chat, s.max_prompt_tokens, ranks.say)
+        self._benchmarks = {name: [self.chat.prompt(p) for p in part] for name, part in benchmarks.items()}
+        self.sampling = Sampling(s.max_new_tokens, self.chat.stop_ids, s.temperature, 1.0, s.cache_gb, s.cuda_graphs)
+        self._contents: dict[str, Any] = {
+            "model_crc32": ranks.first(lambda: checkpoint.checksum(weight_files(self._source))),
+            "data_crc32": fingerprint(problems, with_rows=bool(s.reward)),
+            "eval_data_crc32": fingerprint([p for part in benchmarks.values() for p in part], with_rows=bool(s.reward)),
+        }
+        ranks.first(lambda: folder.check(self._contents))
+        # Edited code only warns, since the edit may be the fix for a crash.
+        self._contents["reward_crc32"] = checkpoint.checksum([self.grader.file] if self.grader.file else [])
+        if folder.changed({"reward_crc32": self._contents["reward_crc32"]}):
+            ranks.say(f"warning: {s.out_dir} was last run with other contents in the --reward file")
+        self._contents["source_crc32"] = {path.name: checkpoint.checksum([path]) for path in _SOURCE}
+        if edited := folder.edited(self._contents["source_crc32"]):
+            ranks.say(f"warning: {s.out_dir} was last run with other source code in {', '.join(edited)}")
+
+        finished = ranks.first(folder.finished_at)
+        if finished == s.max_steps:
+            ranks.say(f"{s.out_dir} holds this run, finished; {_GO_ON}")
+            return False
+        self._start, self._saved = ranks.first(lambda: checkpoint.find_newest(folder.checkpoints, ranks.say))
+        if (reached := max(self._start, finished or 0)) > s.max_steps:
+            raise InputError(f"{s.out_dir} is already at step {reached}; {_GO_ON}")
+        if finished and not self._saved:
+            raise InputError(f"{s.out_dir} is finished and has no checkpoint to go on from; choose another --out_dir")
+        return True
+
+    def load_models(self, with_reference: bool) -> tuple[Decoder, Decoder | None]:
+        """The model to train and, if asked for, a frozen copy of it."""
+        new = self._s.max_new_tokens
+        longest = [max(len(p.ids) for p in part) + new for part in (self.prompts, *self._benchmarks.values())]
+        if read_config(self._source, max(longest)) != read_config(self._source, longest[0]):
+            raise InputError(
+                f"a prompt of {max(longest) - new} tokens in --eval_data would switch all of training to the "
+                "model's long rope table; score that set with eval.py, or lower --max_new_tokens"
+            )
+        load = partial(load_model, self._source, self.ranks.device, max(longest))
+        with out_of_memory_advice(*_LOADING):
+            decoder, reference = load(), load(trainable=False) if with_reference else None
+        decoder.activation_checkpointing = self._s.activation_checkpointing
+        self._seed()
+        return decoder, reference
+
+    def _seed(self, *key: int) -> None:
+        """Our draws need no global seed, but a fork's new weights and dropout should repeat, and resume, too."""
+        torch.manual_seed(zlib.crc32(repr((self._s.seed, *key)).encode()))
+
+    def optimizer(self, kind: type[Optimizer], parameters: Iterable[Any], **options: Any) -> Optimizer:
+        """kind(parameters, **options), with its state sharded over the ranks."""
+        if self.ranks.size == 1:
+            return kind(parameters, **options)
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
+
+        return ZeroRedundancyOptimizer(parameters, kind, **options)
+
+    def begin(self, decoder: Decoder, optimizer: Optimizer) -> nn.Module:
+        """Resume if there is a checkpoint, and evaluate if that is due. Returns the module for passes with gradient."""
+        s, ranks, self._decoder, self._optimizer = self._s, self.ranks, decoder, optimizer
+        policy: nn.Module = decoder
+        with out_of_memory_advice(*_LOADING):
+            if ranks.size > 1:
+                # DDP lays its buckets out anew after its first pass. That changes the order of the sums, so it must
+                # not happen during a real step, or a resumed run would round differently.
+                policy = DistributedDataParallel(decoder, gradient_as_bucket_view=True)
+                idle_backward(policy)
+            if ranks.size > 1 or ranks.device.type == "cpu":  # made during a pass, gradients leave holes in the heap
+                idle_backward(policy)
+            if self._saved:
+                checkpoint.load(self._saved, decoder, optimizer)
+        with short_errors(OSError):
+            ranks.first(lambda: self._folder.begin(self._settings | self._contents, self._start + bool(self._saved)))
+        name = s.algo + " + BiCC" * s.bicc + " + RCC" * s.rcc
+        ranks.say(f"{s.model}: {name} on {len(self.prompts)} problems, {ranks.size} x {ranks.device.type}")
+        if self._saved:
+            ranks.say(f"resuming from {self._saved}")
+        if s.eval_every and not self._benchmarks:
+            ranks.say("no --eval_data was given, so nothing is evaluated")
+        self.evaluate(self._start)
+
+        self._advisor = Advisor((1e-3 if decoder.compute_dtype == torch.float32 else 0.1) / min(1, s.temperature))
+        bar = tqdm(initial=self._start, total=s.max_steps, desc="train", unit="step", disable=ranks.rank > 0)
+        self._bar, self._stops = self.enter_context(bar), self.enter_context(stop_requests())
+        return policy
+
+    def steps(self) -> Iterator[int]:
+        for step in range(self._start + 1, self._s.max_steps + 1):
+            self._seed(step, self.ranks.rank)
+            yield step
+        self._bar.close()
+
+    @short_errors(OSError)
+    def log(self, metrics: dict[str, Any], batch: Batch, drawn: int, start: float, sampled_at: float) -> None:
+        """`drawn` counts this rank's sampled tokens. The step began at `start`, and its update at `sampled_at`."""
+        step, ranks, end = metrics["step"], self.ranks, time.perf_counter()
+        metrics |= {"time/step": end - start, "time/sample": sampled_at - start, "time/update": end - sampled_at}
+        metrics["time/tokens_per_second"] = sum(ranks.gather(drawn)) / (end - start)
+        ranks.first(lambda: self._folder.log(metrics, sample_rows(step, batch, self.chat, self._s.sample_groups)))
+        self._bar.set_postfix({name: f"{metrics[name]:.2f}" for name in ("reward", "mixed", "cut")}, refresh=False)
+        self._bar.update()
+        for warning in self._advisor.warnings(metrics, step == self._s.max_steps):
+            ranks.say(f"warning at step {step}: {warning}")
+        self._skipped = self._skipped + 1 if metrics["skipped"] else 0
+        if self._skipped == _MAX_SKIPPED:
+            raise InputError(
+                f"{_MAX_SKIPPED} steps in a row had a non-finite gradient; the last good checkpoint is kept. "
+                "Start a new run with a lower --lr, or check --dual_clip and the reward's scale"
+            )
+
+    @short_errors(OSError)
+    def save(self, step: int) -> None:
+        """Save if that is due. After a signal to stop, save and exit."""
+        s, ranks = self._s, self.ranks
+        last, stop = step == s.max_steps, max(ranks.gather(max(self._stops, default=0)))
+        if (stop or (s.save_every and (last or step % s.save_every == 0))) and (last or not self._skipped):
+            checkpoint.save(self._folder.checkpoints, step, self._decoder, self._optimizer, ranks, s.keep_checkpoints)
+        if stop:
+            ranks.say(f"stopped after step {step}; repeat the command to resume")
+            raise SystemExit(128 + stop)
+
+    def evaluate(self, step: int) -> None:
+        """Add the scores to the step's line of the log, if they are due and not yet there."""
+        s, ranks = self._s, self.ranks
+        if not (self._benchmarks and s.eval_every and (step % s.eval_every == 0 or step == s.max_steps)):
+            return
+        if not (step or s.eval_at_start) or ranks.first(self._folder.has_scores):
+            return
+        sampling = replace(self.sampling, temperature=s.eval_temperature, top_p=s.eval_top_p)
+        metrics: dict[str, float] = {"step": step}
+        answer = partial(evaluate, self._decoder, self.chat, self.grader)
+        for name, prompts in self._benchmarks.items():
+            scores = summarise(answer(name, prompts, s.eval_samples, sampling, s.seed, ranks))
+            metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
+            ranks.say(f"step {step}, {name}: pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%}")
+        with short_errors(OSError):
+            ranks.first(lambda: self._folder.add_scores(metrics))
+
+    @short_errors(OSError)
+    def export(self) -> None:
+        def write() -> None:
+            with checkpoint.atomic(self._folder.model) as target:
+                export_model(self._decoder, self._source, target)
+            self._folder.finish(self._s.max_steps)
+
+        self.ranks.first(write)
+
+    def summarise(self) -> None:
+        self.ranks.say(self.ranks.first(lambda: _summary(self._folder, self._s.max_steps)))
+
+
+def _summary(folder: RunFolder, steps: int) -> str:
+    rows = folder.metrics()
+    lines = [f"trained {steps} steps, which took {sum(row.get('time/step', 0) for row in rows) / 60:.1f} minutes"]
+    for key in (key for key in rows[-1] if key.startswith("eval/") and key.endswith("/pass@1")):
+        name, before, after = key[5:-7], next(row for row in rows if key in row), rows[-1]
+        since = f" (since step {before['step']})" if before["step"] else ""
+        keys, shown = (key, f"eval/{name}/cut", f"eval/{name}/right_if_finished"), [before, after]
+        if before is after:  # the only evaluation
+            since, shown = "", [after]
+        change = (" -> ".join(f"{row[k]:.1%}" for row in shown) for k in keys)
+        lines.append("{}{}: pass@1 {}, answers cut {}, right when finished {}".format(name, since, *change))
+    return "\n".join([*lines, f"model: {folder.model}", f"logs: {folder.path / 'metrics.jsonl'}, samples.jsonl"])

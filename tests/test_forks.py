@@ -1,0 +1,394 @@
+"""Edits as a researcher makes them, in a copy of the source, against transformers' model with the same edit."""
+
+import importlib
+import re
+import shutil
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from tiny import CPU, ROOT, flags, log, oracle, oracle_logp, relative_error, run, saved, weights, write_model
+from torch import nn
+from transformers import AttentionInterface
+
+SOURCE = [path for path in ROOT.iterdir() if path.suffix in (".py", ".c")]
+KERNELS = ("native.py", "native.c", "layers.py", "matmul.py")
+LOADED = "    decoder, reference = run.load_models(method.needs_reference)\n"
+MASK, SDPA = "mask = k_pos <= q_pos", "return _sdpa(q, k, v, mask, scale=q.shape[3] ** -0.5)"
+
+
+def recipe(title):
+    """The edits of one section of docs/forking.md."""
+    section = (ROOT / "docs/forking.md").read_text().split(f"### {title}\n")[1]
+    edits = []
+    for hunk in re.search(r"```diff\n(.*?)```", section, re.S)[1].split("--- ")[1:]:
+        file, *lines = hunk.splitlines(keepends=True)
+        edits.append((file.strip(), *("".join(x[1:] for x in lines if x[0] != other) for other in "+-")))
+    return edits
+
+
+def after_loading(*lines):
+    return [("train.py", LOADED, LOADED + "".join(f"    {line}\n" for line in lines))]
+
+
+def copy_source(folder, edits=(), without=()):
+    shutil.copytree(ROOT / "config", folder / "config", dirs_exist_ok=True)
+    for path in (path for path in SOURCE if path.name not in without):
+        shutil.copy(path, folder)
+    for file, old, new in edits:
+        text = (folder / file).read_text()
+        assert old in text, old
+        (folder / file).write_text(text.replace(old, new))
+    return folder
+
+
+@contextmanager
+def forked(folder, edits=(), without=()):
+    """The edited train.py, imported in this process, which spares each edit the import of torch."""
+    names = {path.stem for path in SOURCE}
+    if not without:
+        importlib.import_module("native")  # built once
+        names.remove("native")
+    ours = {name: sys.modules.pop(name) for name in names & sys.modules.keys()}
+    path = [str(copy_source(folder, edits, without)), *(entry for entry in sys.path if entry not in (str(ROOT), ""))]
+    try:
+        with patch.object(sys, "path", path), patch.object(sys, "dont_write_bytecode", True):
+            importlib.invalidate_caches()
+            yield importlib.import_module("train")
+    finally:
+        for name in names:
+            sys.modules.pop(name, None)
+        sys.modules.update(ours)
+
+
+def one_step(tmp_path, source, edits, without=(), **changes):
+    """The first step's batch and gradient, by transformers' names."""
+    seen = SimpleNamespace()
+    with forked(tmp_path / "fork", edits, without) as train:
+        backward = train.Batch.backward
+
+        def watched(batch, policy, *counts):
+            passes = backward(batch, policy, *counts)
+            seen.batch, seen.model = batch, policy
+            grads = {n: p.grad.clone() if p.requires_grad else p * torch.nan for n, p in policy.named_parameters()}
+            seen.gradient = dict(sys.modules["pretrained"]._hub_tensors(policy, source, grads))
+            return passes
+
+        train.Batch.backward = watched
+        train.main(flags(source, tmp_path / "out", **dict(max_steps=1, grad_clip=0) | changes))
+    return seen
+
+
+def ppo(new, old, A):
+    term = torch.minimum((new - old).exp() * A, (new - old).exp().clamp(0.8, 1.2) * A)
+    return (term.clamp(min=3 * A) if A < 0 else term).mean() / 16
+
+
+def assert_naive(seen, theirs, term=ppo, extra=None):
+    """The sampler's log-probs and the trainer's gradient, one answer at a time. Frozen weights have none."""
+    theirs.get_input_embeddings().padding_idx, batch = None, seen.batch
+    for row, (prompt, prefix, answer) in enumerate(zip(batch.plain, batch.prefixes, batch.answers, strict=True)):
+        old = oracle_logp(theirs, prompt, answer).detach()
+        assert torch.allclose(batch.sampled[row, : len(answer)], old, atol=1e-4)
+        loss = -term(oracle_logp(theirs, prefix, answer), old, batch.advantages.flatten()[row])
+        if extra:
+            loss = loss + extra(theirs(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]).mean() / 16
+        loss.backward()
+    for name, gradient in seen.gradient.items():
+        expected = theirs.get_parameter(name).grad
+        assert gradient.isnan().all() if expected is None else relative_error(gradient, expected) < 1e-4, name
+
+
+def each(model, suffix):
+    return [module for name, module in model.named_modules() if name.endswith(suffix)]
+
+
+def on_output(suffix, change):
+    return lambda model: [m.register_forward_hook(lambda m, x, y: change(y)) for m in each(model, suffix)]
+
+
+def on_scores(change):
+    """Attention by its formula, with change(scores, query position - key position, layer) before the softmax."""
+
+    def attention(module, q, k, v, *_, **__):
+        k, v = (x.repeat_interleave(2, dim=1) for x in (k, v))
+        back = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
+        scores = change(q @ k.mT / q.shape[3] ** 0.5, back, module.layer_idx).masked_fill(back < 0, -torch.inf)
+        return (scores.softmax(3) @ v).transpose(1, 2), None
+
+    def apply(model):
+        AttentionInterface.register("edited", attention)
+        model.config._attn_implementation = "edited"
+
+    return apply
+
+
+def gelu_and_cap(model):
+    for mlp in each(model, "mlp"):
+        mlp.act_fn = nn.GELU()
+    on_output("lm_head", lambda y: 5 * (y / 5).tanh())(model)
+
+
+def layer_norm(model):
+    for norm in each(model, "norm"):
+        norm.forward = lambda x, norm=norm: F.layer_norm(x, [32], norm.weight, None, 1e-5)
+
+
+def slower_rope(model):
+    model.model.rotary_emb.inv_freq /= 3
+
+
+def rope_turned_back(model):
+    model.model.rotary_emb.inv_freq *= -1
+
+
+def freeze(model):
+    model.lm_head.requires_grad_(False)
+    model.model.layers[0].requires_grad_(False)
+
+
+EDITS = {
+    "none": ([], lambda model: None),
+    "gelu and soft cap": (recipe("Another activation, and a soft cap"), gelu_and_cap),
+    "frozen layers": (recipe("Frozen layers"), freeze),
+    "frozen in model.py": (
+        [("model.py", "        self.rope_freqs: Tensor\n", "        self.norm.requires_grad_(False)\n")],
+        lambda model: model.model.norm.requires_grad_(False),
+    ),
+    "layer norm": (
+        [("model.py", "nn.RMSNorm(c.width, c.norm_eps)", "nn.LayerNorm(c.width, c.norm_eps, bias=False)")]
+        + [("model.py", "nn.RMSNorm(config.width, config.norm_eps)", "nn.LayerNorm(config.width, 1e-5, bias=False)")],
+        layer_norm,
+    ),
+    "sliding window": (
+        [("model.py", MASK, "mask = (k_pos <= q_pos) & (k_pos > q_pos - 5 - layer)")],
+        on_scores(lambda s, back, layer: s.masked_fill(back >= 5 + layer, -torch.inf)),
+    ),
+    "attention scale": ([("model.py", "** -0.5)", "** -0.5 / 3)")], on_scores(lambda s, *_: s / 3)),
+    "a bias for each head": (
+        [
+            (
+                "model.py",
+                MASK,
+                "mask = (torch.arange(4)[:, None, None] / 9 * (k_pos - q_pos)).where(k_pos <= q_pos, -1e9)",
+            )
+        ],
+        on_scores(lambda s, back, _: s - torch.arange(4)[:, None, None] / 9 * back),
+    ),
+    "attention written out": (
+        [
+            ("model.py", SDPA, "k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)\n        " + SDPA),
+            ("model.py", SDPA, "return (q @ k.mT / 8**0.5).tanh().masked_fill(~mask, -1e9).softmax(3) @ v"),
+        ],
+        on_scores(lambda s, *_: s.tanh()),
+    ),
+    "rope's angles": ([("model.py", "* self.rope_freqs", "* self.rope_freqs / 3")], slower_rope),
+    "rope's turn": (
+        [("model.py", "a * cos - b * sin, b * cos + a", "a * cos + b * sin, b * cos - a")],
+        rope_turned_back,
+    ),
+    "banned tokens": (
+        [("model.py", "        return logits\n", "        logits[:, :150] = -torch.inf\n        return logits\n")],
+        on_output("lm_head", lambda y: y.masked_fill(torch.arange(272) < 150, -torch.inf)),
+    ),
+    "a patched forward": (
+        after_loading("for b in decoder.blocks: b.down.forward = lambda x, f=b.down.forward: f(x).tanh()"),
+        on_output("down_proj", torch.tanh),
+    ),
+    "a patched norm": (
+        after_loading("for b in decoder.blocks: b.mlp_norm.forward = lambda x, f=b.mlp_norm.forward: f(x).tanh()"),
+        on_output("post_attention_layernorm", torch.tanh),
+    ),
+    "a hook on the head": (
+        after_loading("decoder.head.register_forward_hook(lambda m, x, y: y.sin())"),
+        on_output("lm_head", torch.sin),
+    ),
+    "a hook on a gradient": (
+        after_loading("decoder.blocks[0].out.weight.register_hook(lambda g: 2 * g)"),
+        lambda model: model.model.layers[0].self_attn.o_proj.weight.register_hook(lambda g: 2 * g),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("wide"), tie_word_embeddings=False)
+
+
+@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("tight", [False, True], ids=["defaults", "untied, cut and checkpointed"])
+def test_an_edit_reaches_sampler_and_trainer(tiny, wide, tmp_path, capsys, monkeypatch, name, tight):
+    monkeypatch.setattr("native.beats_blas", lambda: tight)
+    (edits, same_edit), source = EDITS[name], wide if tight else tiny
+    changes = dict(micro_batch_tokens=1, activation_checkpointing=True) if tight else {}
+    seen, theirs = one_step(tmp_path, source, edits, **changes), oracle(source)
+    same_edit(theirs)
+    assert_naive(seen, theirs)
+    assert "sampler_gap" not in capsys.readouterr().out and log(tmp_path / "out")[0]["sampler_gap"] < 1e-5
+
+
+def test_the_kernels_can_be_deleted(tiny, tmp_path):
+    plain, fast = (one_step(tmp_path / str(on), tiny, [], () if on else KERNELS, kernels=on) for on in (False, True))
+    assert type(plain.model.head) is nn.Linear and type(fast.model.head) is not nn.Linear
+    assert plain.batch.answers == fast.batch.answers
+    assert all(relative_error(plain.gradient[name], g) < 1e-5 for name, g in fast.gradient.items())
+    assert_naive(plain, oracle(tiny))
+
+
+def test_a_new_objective(tiny, tmp_path):
+    seen = one_step(tmp_path, tiny, recipe("A new objective"), algo="cispo")
+    tokens = sum(map(len, seen.batch.answers))
+    assert_naive(
+        seen, oracle(tiny), lambda new, old, A: ((new - old).exp().clamp(max=5).detach() * A * new).sum() / tokens
+    )
+
+
+@pytest.mark.parametrize(
+    "entry, term",
+    [
+        ("advantage=lambda r, centred, std: r", ppo),
+        ("lambda logp, d, A, mask, *_: (A * logp + logp.square(), ~mask)", lambda new, *_: new.square().mean() / 16),
+    ],
+)
+def test_equal_rewards_get_a_pass_if_the_objective_learns_from_them(tiny, tmp_path, entry, term):
+    edits = [("bicc.py", '"grpo": Objective()', f'"grpo": Objective({entry})')]
+    seen = one_step(tmp_path, tiny, edits, reward=f"{ROOT}/tests/rewards.py:constant")
+    assert seen.batch.advantages.flatten().tolist() == pytest.approx([0.2 if term is ppo else 0] * 16)
+    assert_naive(seen, oracle(tiny), term)
+
+
+def test_another_context(tiny, tmp_path):
+    seen = one_step(tmp_path, tiny, recipe("Another context"))
+    for row, used in enumerate(seen.batch.context_tokens):
+        g = seen.batch.groups[row // 4]
+        opposite = [a for a, right in zip(g.group.answers, g.right, strict=True) if right != g.right[row % 4]]
+        assert used == min((sum(t < 200 or 220 <= t < 256 for t in a) for a in opposite), default=0)
+    assert any(seen.batch.context_tokens)
+    assert_naive(seen, oracle(tiny))
+
+
+@pytest.mark.parametrize("reward, on", [("coin", True), ("coin", False), ("constant", True)])
+def test_an_entropy_bonus(tiny, tmp_path, reward, on):
+    edits = [*recipe("An entropy bonus"), ("model.py", '"cpu": 2**26', '"cpu": 2000')]
+    seen = one_step(tmp_path, tiny, edits, reward=f"{ROOT}/tests/rewards.py:{reward}", bicc=on)
+    assert_naive(seen, oracle(tiny), extra=lambda logits: 0.01 * (logits.softmax(1) * logits.log_softmax(1)).sum(1))
+
+
+def test_another_optimizer_warms_up_every_group_and_resumes_on_two_ranks(tiny, tmp_path):
+    seen = one_step(tmp_path, tiny, recipe("Another optimizer"), warmup_steps=4, lr=0.4)
+    before, after = load_file(tiny / "model.safetensors"), load_file(tmp_path / "out/model/model.safetensors")
+    for name, gradient in seen.gradient.items():
+        assert relative_error(before[name] - after[name], gradient * (0.1 if gradient.dim() == 2 else 1)) < 1e-3
+    settings = dict(max_steps=2, grad_clip=0, warmup_steps=4, lr=0.4)
+    run(tmp_path / "fork/train.py", *flags(tiny, tmp_path / "out", **settings), ranks=2)
+    one_step(tmp_path / "unbroken", tiny, recipe("Another optimizer"), **settings)
+    assert (
+        relative_error(*(saved(out, "momentum_buffer") for out in (tmp_path / "out", tmp_path / "unbroken/out"))) < 1e-4
+    )
+
+
+class Adapter(nn.Module):
+    def __init__(self, base, between=None):
+        super().__init__()
+        self.a, self.b = nn.Linear(base.in_features, 2, False), nn.Linear(2, base.out_features, False)
+        self.base, self.between = base.requires_grad_(False), between or nn.Identity()
+
+    def forward(self, x):
+        return self.base(x) + self.b(self.between(self.a(x)))
+
+
+def adapters(between="None"):
+    return after_loading(
+        "from test_forks import Adapter",
+        f"decoder.head = Adapter(decoder.head, {between})",
+        f"for b in decoder.blocks: b.qkv, b.down = Adapter(b.qkv, {between}), Adapter(b.down, {between})",
+    )
+
+
+@pytest.mark.parametrize("family, tied", [("llama", True), ("qwen2", False), ("phi3", True)])
+def test_adapters_train_measure_variance_and_are_merged_on_export(tmp_path, capsys, family, tied):
+    source = write_model(tmp_path / "m", family, tie_word_embeddings=tied)
+    seen = one_step(tmp_path, source, adapters(), variance_every=1, lr=0.01)
+    assert log(tmp_path / "out")[0]["variance/rcc"] > 0 and "only this fork" not in capsys.readouterr().out
+    exported = oracle_logp(oracle(tmp_path / "out/model"), [1, 2], [3, 4, 5])
+    assert torch.allclose(exported, seen.model([[1, 2]], [[3, 4, 5]])[0], atol=1e-4)
+
+
+def test_an_adapter_on_the_head_gets_the_naive_gradient(tiny, tmp_path):
+    seen = one_step(
+        tmp_path, tiny, after_loading("from test_forks import Adapter", "decoder.head = Adapter(decoder.head)"), lr=0
+    )
+    theirs = oracle(tiny)
+    theirs.lm_head = theirs.head = Adapter(theirs.lm_head)
+    theirs.head.load_state_dict(seen.model.head.state_dict())
+    assert "head.a.weight" in seen.gradient
+    assert_naive(seen, theirs)
+
+
+def test_an_adapter_that_cannot_be_merged_is_exported_with_a_warning(tiny, tmp_path, capsys):
+    seen = one_step(tmp_path, tiny, adapters("nn.Tanh()"))
+    assert "only this fork's code can use" in capsys.readouterr().out
+    assert torch.equal(load_file(tmp_path / "out/model/model.safetensors")["head.a.weight"], seen.model.head.a.weight)
+
+
+def test_new_weights_in_model_py_start_from_their_init_and_load_again(tiny, tmp_path):
+    gate = "self.gate = nn.Parameter(torch.full((1,), 0.5))\n        self.attn_norm ="
+    edits = [("model.py", "self.attn_norm =", gate), ("model.py", "x + self.out(", "x + self.gate * self.out(")]
+    seen, theirs = one_step(tmp_path, tiny, edits), oracle(tiny)
+    on_output("o_proj", lambda y: y / 2)(theirs)
+    assert all(seen.gradient.pop(f"blocks.{layer}.gate").abs() > 0 for layer in (0, 1))
+    assert_naive(seen, theirs)
+    with forked(tmp_path / "fork", edits):
+        again = sys.modules["pretrained"].load_model(tmp_path / "out/model", CPU)
+    assert again.blocks[1].gate == seen.model.blocks[1].gate != 0.5
+
+
+@pytest.mark.parametrize("tight", [False, True])
+def test_dropout_has_the_gradient_of_a_model_that_recomputes_nothing_and_resumes(tiny, tmp_path, tight):
+    edits, changes = (
+        adapters("nn.Dropout(0.5)"),
+        dict(micro_batch_tokens=1, activation_checkpointing=True) if tight else {},
+    )
+    kept = [("model.py", "if torch.is_grad_enabled() else function", "if False else function")]
+    ours, naive = (one_step(tmp_path / str(i), tiny, e, **changes) for i, e in enumerate((edits, edits + kept)))
+    assert all(torch.allclose(g, naive.gradient[name], atol=1e-7, equal_nan=True) for name, g in ours.gradient.items())
+    for folder in ("0", "unbroken"):
+        one_step(tmp_path / folder, tiny, edits, max_steps=2, **changes)
+    assert weights(tmp_path / "0/out") == weights(tmp_path / "unbroken/out")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, dict(bicc=False), dict(bicc_form="weight"), dict(reward=f"{ROOT}/tests/rewards.py:constant")],
+    ids=str,
+)
+def test_tokens_banned_in_the_sampler_alone_are_not_drawn_and_the_gap_warns(tiny, tmp_path, capsys, changes):
+    line = "    logp = (logits / "
+    seen = one_step(tmp_path, tiny, [("rollout.py", line, "    logits[:, :50] = -torch.inf\n" + line)], **changes)
+    assert min(map(min, seen.batch.answers)) >= 50 and log(tmp_path / "out")[0]["entropy"] > 0
+    assert "sampler_gap is over 0.001" in capsys.readouterr().out
+
+
+def test_resuming_under_edited_source_warns(tiny, tmp_path, capsys):
+    for steps, edits in enumerate(([], [], recipe("Another context")), 1):
+        one_step(tmp_path, tiny, edits, max_steps=steps)
+        assert re.findall("other source code in (.*)", capsys.readouterr().out) == ["bicc.py"] * bool(edits)
+
+
+@pytest.mark.parametrize(
+    "edit, kind",
+    [
+        (("bicc.py", "math.log(1 - eps[0])", "math.log(-eps[0])"), ValueError),
+        (("model.py", "        self.config = config\n", "        int('x')\n"), ValueError),
+        (("train.py", LOADED, "    open('absent')\n"), FileNotFoundError),
+    ],
+)
+def test_a_mistake_in_a_fork_keeps_its_traceback(tiny, tmp_path, edit, kind):
+    with pytest.raises(kind) as error:
+        one_step(tmp_path, tiny, [edit])
+    assert error.traceback[-1].path.name == edit[0]

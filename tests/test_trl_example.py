@@ -1,0 +1,79 @@
+"""examples/trl_bicc.py against our own update, on the same answers."""
+
+import runpy
+import sys
+import zlib
+from types import ModuleType
+
+import pytest
+import torch
+from tiny import CPU, ROOT, oracle_logp, relative_error
+
+from chat import Chat
+from data import Problem
+from grading import Graded
+from pretrained import _hub_tensors, load_model
+from rollout import Group
+from update import Batch, Method
+
+
+@pytest.fixture(scope="module")
+def example():
+    """test_package.py imports it from the wheel. Here the checkout stands in as the package."""
+    package = sys.modules["bicc_rcc"] = ModuleType("bicc_rcc")
+    package.__path__ = [str(ROOT)]
+    yield runpy.run_path(f"{ROOT}/examples/trl_bicc.py")
+    for name in [name for name in sys.modules if name.startswith("bicc_rcc")]:
+        del sys.modules[name]
+
+
+def coin(completion_ids, **_):
+    return [float(zlib.crc32(repr(ids).encode()) % 2) for ids in completion_ids]
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.3])
+def test_its_gradient_equals_ours(example, tiny, tmp_path, beta):
+    from datasets import Dataset
+    from trl import GRPOConfig
+
+    sizes = dict(
+        num_generations=4, per_device_train_batch_size=4, gradient_accumulation_steps=3, max_completion_length=12
+    )
+    settings = dict(use_cpu=True, bf16=False, report_to="none", save_strategy="no", max_steps=1, max_grad_norm=0)
+    config = GRPOConfig(
+        tmp_path, **example["AS_OURS"], **sizes, **settings, beta=beta, temperature=0.8, learning_rate=0
+    )
+    questions = ["What is " + "1 + " * i + "2?" for i in range(3)]
+    data = Dataset.from_list([{"prompt": [{"role": "user", "content": q}]} for q in questions])
+    trainer = example["BiCCTrainer"](str(tiny), coin, config, train_dataset=data)
+
+    chat, ours, reference, theirs = Chat(tiny), load_model(tiny, CPU), load_model(tiny, CPU), trainer.model
+    torch.manual_seed(0)
+    for p in ours.parameters():  # away from the reference, so that δ and the KL term are not 0
+        p.data += 0.03 * torch.randn_like(p)
+    theirs.load_state_dict(dict(_hub_tensors(ours, tiny)), strict=False)
+    theirs.get_input_embeddings().padding_idx = None
+    groups, sample, gradient = [], trainer._generate_and_score_completions, {}
+
+    def watched(inputs):
+        out = sample(inputs)
+        rows = zip(out["completion_ids"], out["completion_mask"], strict=True)
+        answers = [ids[mask > 0].tolist() for ids, mask in rows]
+        for first in range(0, 12, 4):
+            prompt, part = chat.prompt(Problem(inputs[first]["prompt"][0]["content"], "")), answers[first : first + 4]
+            logp = [oracle_logp(theirs, prompt.ids, answer, 0.8).detach() for answer in part]
+            groups.append(Graded(prompt, Group(prompt.ids, part, logp, logp, [True] * 4), [], coin(part)))
+        return out
+
+    trainer._generate_and_score_completions = watched
+    for name, p in theirs.named_parameters():
+        p.register_post_accumulate_grad_hook(lambda p, name=name: gradient.update({name: p.grad.clone()}))
+    trainer.train()
+
+    method = Method("grpo", True, True, "paper", "mean", 0.4, None, None, 3.0, beta, 0.8, 12, 896)
+    batch = Batch(groups, method, chat, ours, reference)
+    seen = batch.backward(ours, 12, int(batch.mask.sum()))
+    assert any(batch.context_tokens) and batch.delta.abs().max() > 0.01 and seen.clipped.any()
+    for name, expected in _hub_tensors(ours, tiny, {name: p.grad for name, p in ours.named_parameters()}):
+        assert relative_error(gradient[name], expected) < 1e-4, name
+    assert ("kl" in trainer.state.log_history[-1]) == bool(beta)
