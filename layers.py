@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import _recomputed
+from model import _recomputed, _rope
 
 
 class RMSNorm(nn.RMSNorm):
@@ -21,9 +21,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rope, with cos and sin (T, 1, R) given for both halves of a head. `sin` holds the signs."""
-    turned, rest = x[..., : sin.shape[-1]], x[..., sin.shape[-1] :]
-    return torch.cat([turned * cos + turned.roll(sin.shape[-1] // 2, -1) * sin, rest], dim=-1)
+    return _rope(x, cos, sin)
 
 
 def lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:

@@ -23,7 +23,7 @@ def attach_kernels(*models: nn.Module | None) -> None:
 
 class _NativeLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        weight, decoding = self.weight, len(x) <= _FEW_ROWS and not torch.is_grad_enabled()
+        weight, decoding = self.weight, x.shape[0] <= _FEW_ROWS and not torch.is_grad_enabled()
         takes = x.dim() == 2 and native.takes(x, weight) and not torch.is_autocast_enabled("cpu")
         if not (takes and (decoding or native.beats_blas())):
             return super().forward(x)

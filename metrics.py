@@ -52,7 +52,8 @@ class Means:
         if m.kl_coef:
             self.add("kl", seen.kl[batch.mask])
         if first:
-            self.add("sampler_gap", (batch.rescored - batch.sampled)[batch.checked][batch.mask[batch.checked]].abs())
+            logp, checked = (seen.logp, batch.rows) if batch.rescored is None else (batch.rescored, batch.checked)
+            self.add("sampler_gap", (logp - batch.sampled)[checked][batch.mask[checked]].abs())
         for b, g in enumerate(batch.groups):
             rows = slice(b * batch.size, (b + 1) * batch.size)
             if rows.start not in batch.rows:

@@ -47,14 +47,15 @@ class Config:
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn the pairs (a, b) in each head of x (T, heads, D). With partial rotary, the rest stays as it is."""
-    a, b, rest = x.split([cos.shape[2], cos.shape[2], x.shape[2] - 2 * cos.shape[2]], dim=2)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
+    """The halves (a, b) of each head in x (T, heads, D) become (a·cos - b·sin, b·cos + a·sin). `sin` has the signs."""
+    if (rotated := sin.shape[2]) < x.shape[2]:  # partial rotary
+        return torch.cat([_rope(x[:, :, :rotated], cos, sin), x[:, :, rotated:]], dim=2)
+    return x * cos + x.roll(rotated // 2, dims=2) * sin
 
 
 def _recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     """function(*inputs), of which only the inputs wait for the backward pass. That runs it again, with the same random
-    numbers, and stops short of a closing matrix product: for a norm or an activation before one, it is nearly free."""
+    numbers, and stops short of a closing matrix product: for an activation before one, it is nearly free."""
     return checkpoint(function, *inputs, use_reentrant=False) if torch.is_grad_enabled() else function(*inputs)
 
 
@@ -64,8 +65,8 @@ class _Block(nn.Module):
         self.config = c
         self.attn_norm = nn.RMSNorm(c.width, c.norm_eps)
         self.qkv = nn.Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, c.qkv_bias)
-        self.q_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
+        if c.qk_norm:
+            self.q_norm, self.k_norm = nn.RMSNorm(c.head_dim, c.norm_eps), nn.RMSNorm(c.head_dim, c.norm_eps)
         self.out = nn.Linear(c.heads * c.head_dim, c.width, c.out_bias)
         self.mlp_norm = nn.RMSNorm(c.width, c.norm_eps)
         self.gate_up = nn.Linear(c.width, 2 * c.mlp_width, c.mlp_bias)
@@ -74,17 +75,13 @@ class _Block(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         """`attend` finds each token's keys and values, and calls Decoder.attention on them."""
         c = self.config
-        qkv = _recomputed(self._attention_in, x).view(len(x), -1, c.head_dim)
-        q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)
-        q, k = _rope(self.q_norm(q.float()), cos, sin), _rope(self.k_norm(k.float()), cos, sin)
-        x = x + self.out(attend(q.to(v.dtype), k.to(v.dtype), v).flatten(1))
-        return x + _recomputed(self._mlp_out, _recomputed(self._mlp_in, x))
-
-    def _attention_in(self, x: Tensor) -> Tensor:
-        return self.qkv(self.attn_norm(x))
-
-    def _mlp_in(self, x: Tensor) -> Tensor:
-        return self.gate_up(self.mlp_norm(x))
+        qkv = self.qkv(self.attn_norm(x)).view(x.shape[0], -1, c.head_dim)
+        qk, v = qkv.split_with_sizes([c.heads + c.kv_heads, c.kv_heads], dim=1)
+        if c.qk_norm:
+            qk = torch.cat([self.q_norm(qk[:, : c.heads].float()), self.k_norm(qk[:, c.heads :].float())], dim=1)
+        q, k = _rope(qk, cos, sin).to(v.dtype).split_with_sizes([c.heads, c.kv_heads], dim=1)
+        x = x + self.out(attend(q, k, v).flatten(1))
+        return x + _recomputed(self._mlp_out, self.gate_up(self.mlp_norm(x)))
 
     def _mlp_out(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
@@ -114,11 +111,11 @@ class Decoder(nn.Module):
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, in_place: bool = False) -> Tensor:
         """Tokens and positions (T,) -> the head's input (T, C). `in_place` has no effect."""
-        angles = positions[:, None, None] * self.rope_freqs  # (T, 1, rotated pairs)
+        angles = positions[:, None, None] * torch.cat([-self.rope_freqs, self.rope_freqs])  # (T, 1, rotated)
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
         table = max(self.head.parameters(), key=Tensor.numel)  # the head's matrix, also inside an adapter
-        # A tied table has a dense gradient from the head. Adding a sparse one to that spares a second copy.
-        x = self.embed(tokens) if self.embed else F.embedding(tokens, table, sparse=table.grad is not None)
+        # A tied table gets a dense gradient from the head. Adding a sparse one to that spares a second copy.
+        x = self.embed(tokens) if self.embed else F.embedding(tokens, table, sparse=True)
         x = x.to(self.compute_dtype).float()
         with self._autocast():
             for layer, block in enumerate(self.blocks):
@@ -171,7 +168,7 @@ class Decoder(nn.Module):
             return tree.attend(layer, q, k, v, self.attention)
 
         def score(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits = self.logits(hidden) / temperature
+            logits = self.logits(hidden) if temperature == 1 else self.logits(hidden) / temperature
             logp = logits.log_softmax(1).gather(1, targets[:, None])
             return torch.column_stack([logp, extra(logits, targets)]) if extra else logp
 

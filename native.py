@@ -34,15 +34,16 @@ def _build(*flags: str) -> ctypes.CDLL | None:
 
 
 def takes(*tensors: Tensor) -> bool:
-    return all(x.is_cpu and x.dtype == torch.float32 and x.numel() for x in tensors) and _build() is not None
+    return all([x.is_cpu and x.dtype is torch.float32 and x.numel() for x in tensors]) and _build() is not None
 
 
 def _call(name: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
     """Each kernel takes its pointers, then its numbers, then the number of threads."""
-    values = [
-        (ctypes.c_double if isinstance(x, float) else ctypes.c_long)(x) for x in (*numbers, torch.get_num_threads())
-    ]
-    getattr(_build(), name)(*(ctypes.c_void_p(x.data_ptr()) for x in tensors), *values)
+    kernel = getattr(_build(), name)
+    if kernel.argtypes is None:
+        kinds = [ctypes.c_double if isinstance(x, float) else ctypes.c_long for x in numbers]
+        kernel.argtypes = [ctypes.c_void_p] * len(tensors) + kinds + [ctypes.c_long]
+    kernel(*[x.data_ptr() for x in tensors], *numbers, torch.get_num_threads())
 
 
 def _require(fits: bool, *tensors: Tensor) -> None:
@@ -79,7 +80,7 @@ def matmul(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
 def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     _require(x.shape[1:] == gain.shape, x, gain)
     y = x.new_empty(x.shape)
-    _call("norm", [x.contiguous(), gain.contiguous(), y], [len(x), len(gain), float(eps)])
+    _call("norm", [x.contiguous(), gain.contiguous(), y], [*x.shape, float(eps)])
     return y
 
 

@@ -217,8 +217,9 @@ class _Slots:
         q_pos, k_pos = at[:, None, None, None], torch.arange(length, device=at.device)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.cache[layer][:, : len(row), :, :length]
-            keys[row, :, at], values[row, :, at] = k[of], v[of]
-            return self.model.attention(layer, q[of, :, None], keys, values, q_pos, k_pos)[distinct, :, 0]
+            cache = self.cache[layer][:, : len(row), :, :length]
+            cache[:, row, :, at] = torch.stack([k, v], dim=1)[of]
+            y = self.model.attention(layer, q[of].unsqueeze(2), cache[0], cache[1], q_pos, k_pos)
+            return y.squeeze(2)[distinct]
 
         return attend

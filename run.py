@@ -167,7 +167,6 @@ class Run(ExitStack):
                 # not happen during a real step, or a resumed run would round differently.
                 policy = DistributedDataParallel(decoder, gradient_as_bucket_view=True)
                 idle_backward(policy)
-            if ranks.size > 1 or ranks.device.type == "cpu":  # made during a pass, gradients leave holes in the heap
                 idle_backward(policy)
             if self._saved:
                 checkpoint.load(self._saved, decoder, optimizer)

@@ -145,8 +145,7 @@ def _train(run: Run, settings: dict[str, Any]) -> None:
                     optimizer.step()
                 else:
                     metrics["skipped"] = 1
-                # A lone GPU leaves the gradients' memory to the sampler. DDP's are views of its buckets.
-                decoder.zero_grad(set_to_none=ranks.size == 1 and ranks.device.type == "cuda")
+                decoder.zero_grad(set_to_none=ranks.size == 1)  # DDP's gradients are views of its buckets
                 means.add_update(batch, seen, first=update == 0)
                 means.add("loss", seen.loss * ranks.size)
                 means.add("grad_norm", norm)

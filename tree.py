@@ -66,4 +66,4 @@ class Tree:
         q_pos, k_pos = self.positions.view(1, 1, -1, 1), torch.arange(max(self._depths), device=q.device)
         parts = q.split(self._runs, 2), k.split(self._depths, 2), v.split(self._depths, 2), q_pos.split(self._runs, 2)
         y = [attention(layer, *run, k_pos[:depth]) for *run, depth in zip(*parts, self._depths, strict=True)]
-        return torch.cat([run[0].transpose(0, 1) for run in y])
+        return torch.cat(y, dim=2).squeeze(0).transpose(0, 1)

@@ -78,10 +78,6 @@ class Batch:
         self.rows = every = list(range(len(self.answers)))
         self.kl_rows = every if method.kl_coef or method.extra_loss else []  # these terms need no advantage
 
-        # The trainer scores the longest answer as the sampler did. Beyond rounding, a gap means two policies.
-        self.checked = sorted(every, key=lambda row: len(self.answers[row]))[-1:]
-        self.rescored = self.score(model, self.plain, self.checked)
-
         self.prefixes, self.context_tokens = list(self.plain), [0] * len(every)
         if method.bicc:
             contexts = [pair for b in range(len(groups)) for pair in self._contexts(b, chat, model.config.window)]
@@ -102,6 +98,11 @@ class Batch:
         learns = ((A != 0) | trial.any(1)).view(-1, size).any(1).tolist()
         self.rows = [row for row in every if learns[row // size]]
         self._old_logp: Tensor | None = None  # the first update's own pass
+
+        # Beyond rounding, a gap between the sampler's and the trainer's log-probs means two policies. If the update
+        # will score no answer as the sampler did, the longest gets a pass for that.
+        self.checked = sorted(every, key=lambda row: len(self.answers[row]))[-1:]
+        self.rescored = self.score(model, self.plain, self.checked) if method.bicc or not self.rows else None
 
     def _contexts(self, b: int, chat: Chat, window: int) -> list[tuple[list[int], int]]:
         m, prompt, right = self.method, self.groups[b].prompt, self.groups[b].right

@@ -3,7 +3,7 @@
     python -m bench.speed
 
 TRL first gets one trial step with each of its settings, and then runs with the fastest. The trainers take turns
-step by step, so all are in memory at once: about 18 GB on long.
+step by step, so all are in memory at once: about 15 GB on long.
 """
 
 import argparse
@@ -56,9 +56,8 @@ def _best_trl(work: list[str], best: dict[str, int], changes: list[dict[str, int
 
 
 def _compare(
-    name: str, data: str, new_tokens: int, best: dict[str, int], changes: list[dict[str, int]], steps: int, *more: str
+    name: str, data: str, new_tokens: int, best: dict[str, int], changes: list[dict[str, int]], steps: int
 ) -> dict[str, int]:
-    """Each flag in `more` adds a row of our plain GRPO with it."""
     print(f"{name}: 4 prompts x 8 answers, {new_tokens} new tokens")
     work = [f"--model={_MODEL}", f"--data={data}", f"--max_new_tokens={new_tokens}", "--prompts_per_step=4"]
     best = _best_trl(work, best, changes)
@@ -70,7 +69,6 @@ def _compare(
         "TRL, GRPO": ["-m", "bench.peer", *work, *trl],
         "ours, BiCC + RCC": ours,
     }
-    commands |= {f"ours, GRPO, {flag}": [*commands["ours, GRPO"], flag] for flag in more}
     runs = dict(zip(commands, measure_in_turn(list(commands.values())), strict=True))
     floor = _floor(data, steps + 1, runs["ours, GRPO"].median("length"))
     print(f"  TRL ran with {' '.join(trl)}; the floor is {floor:.1f} s")
@@ -104,4 +102,4 @@ if __name__ == "__main__":
             {"micro_batch": 2},
             {"continuous": 1 - settings["continuous"]},
         ]
-        _compare("long", args.gsm8k, 128, settings, trials * search, args.steps, "--micro_batch_tokens=1280")
+        _compare("long", args.gsm8k, 128, settings, trials * search, args.steps)

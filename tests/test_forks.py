@@ -187,9 +187,9 @@ EDITS = {
         ],
         on_scores(lambda s, *_: s.tanh()),
     ),
-    "rope's angles": ([("model.py", "* self.rope_freqs", "* self.rope_freqs / 3")], slower_rope),
+    "rope's angles": ([("model.py", "positions[:, None, None]", "positions[:, None, None] / 3")], slower_rope),
     "rope's turn": (
-        [("model.py", "a * cos - b * sin, b * cos + a", "a * cos + b * sin, b * cos - a")],
+        [("model.py", "x * cos + x.roll", "x * cos - x.roll")],
         rope_turned_back,
     ),
     "banned tokens": (
