@@ -28,7 +28,7 @@ def peak_gb(c: Config, ranks: int, tokens: int, checkpointing: bool, cache_gb: f
         P = sum(p.numel() for p in Decoder(c).parameters())
     b = 2 if cuda else 4  # bytes of the compute dtype
     held = 4 * P + 8 * P / ranks + b * P + (2e9 if cuda else 0.6e9)  # weights, Adam, reference, the runtime
-    frees = cuda and ranks == 1  # its gradients between updates
+    frees = ranks == 1  # its gradients between updates
     sampling = held + 4 * P * (not frees) + b * P * cuda + cache_gb * 1e9
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
     # A token's inputs to the two norms, gate and up, attention's q and output, and k and v, which each answer copies.
