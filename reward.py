@@ -10,7 +10,7 @@ import itertools
 import math
 import random
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal, DivisionByZero, InvalidOperation, Overflow, Underflow, localcontext
 from fractions import Fraction
@@ -25,12 +25,20 @@ _MAX_CHARS = 600  # of an answer that is parsed
 _MAX_DEPTH = 24  # of nested brackets, arguments and exponents
 _MAX_ITEMS = 32  # of a list, since matching two of them is quadratic
 _MAX_BITS = 10_000  # of any number, given or computed
-_MAX_WORK = 1_200  # for all readings of one answer; a token or an operation on small numbers costs 1
-_POINTS = 6  # at which expressions in variables are compared
+_MAX_WORK = 1_200  # for one answer, and an eighth more at each further point; a token or a small operation costs 1
 _DIGITS = Context(prec=60, Emax=3000, Emin=-3000, traps=[DivisionByZero, InvalidOperation, Overflow, Underflow])
 _NOISE = Fraction(1, 10**45)  # a relative difference below this, between irrationals, is rounding
-_UNREADABLE = (ValueError, ArithmeticError)
 _re = cache(regex.compile)  # regex's own cache takes longer than most matches here
+
+# Nouns cannot be listed, so words beside a value are told by the closed classes that do harm: those that deny or
+# hedge it, and those that make another number of it.
+_DOUBT = r"""(?ix: n['’]t\b | \b(?: not|no|never|n?either|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
+    |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|exclud\w+|eliminated|ruled|except|but|unless|if
+    |suppose|assum\w+|maybe|perhaps|possibly|than|twice|half[ ]of|at[ ](?:least|most) )\b )"""
+_ARITHMETIC = r"""(?ix: \b(?: half|halve[sd]|quarter|quarters[ ]of|thrice|(?:doubl|tripl|quadrupl)ed?|factorial|power
+    |root|reciprocal|inverse|inverted|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|tens|dozens|lakh|crore
+    |eleven|twelve|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty)|(?:hundred|thousand|[mbtr]+illion)s?
+    |(?:third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+(?:teen|tie|dred|sand|llion))th)(?:s|$|[ ]of) )\b )"""
 
 
 def is_correct(response: str, gold: str, strict: bool = True) -> bool:
@@ -48,14 +56,14 @@ def extract_answer(response: str, strict: bool = True) -> str | None:
     if "<think>" in text:
         return None
     if box := _LAST_BOX.search(text):
-        return _box_content(text, box.end())
+        return _boxed_answer(text, box)
     if answer := _marked_answer(text):
         return answer
     if not strict and (answer := _closing_answer(text)):
         return answer
     # A box in the finished reasoning stands only if the reply after it offers no number of its own.
     box = _LAST_BOX.search(thought)
-    return _box_content(thought, box.end()) if box and not _re(r"\d").search(text) else None
+    return _boxed_answer(thought, box) if box and not _re(r"\d").search(text) else None
 
 
 def same_answer(answer: str, gold: str) -> bool:
@@ -65,29 +73,18 @@ def same_answer(answer: str, gold: str) -> bool:
     ours, theirs = _tokenize(answer), _tokenize(gold)
     if not ours or not theirs:
         return False
-    if _spelling(ours) == _spelling(theirs):
-        return True
-    if _choice(theirs):
-        return _choice(ours) == _choice(theirs)
-    if ("," in ours) != ("," in theirs):  # beside a list, 45,135 is a list too
+    if (chosen := _choice(ours)) and (option := _choice(theirs)):
+        if chosen[0] != option[0] or not chosen[1] or not option[1]:
+            return chosen[0] == option[0]
+        ours, theirs = chosen[1], option[1]
+    elif _JOINTS.isdisjoint(ours) != _JOINTS.isdisjoint(theirs):  # beside a list, 45,135 is a list too
         ours, theirs = (_tokenize(_re(r",(?=[1-9])").sub(", ", text)) for text in (answer, gold))
-    points = _points(ours + theirs)
-    try:
-        readings = zip(_readings(ours, points), _readings(theirs, points), strict=True)
-        return all(_same_list(a, b) for a, b in readings)
-    except _UNREADABLE:
-        return False
+    return _spelling(ours) == _spelling(theirs) or _agree(ours, theirs)
 
 
 def is_readable(gold: str) -> bool:
     """Whether `gold` can be read as a value. If not, only an answer spelled like it is ever accepted."""
-    if len(gold) > _MAX_CHARS:
-        return False
-    tokens = _tokenize(gold)
-    try:
-        return bool(_choice(tokens) or list(_readings(tokens, _points(tokens))))
-    except _UNREADABLE:
-        return False
+    return len(gold) <= _MAX_CHARS and bool(_choice(tokens := _tokenize(gold)) or _agree(tokens, tokens))
 
 
 # Extraction
@@ -95,20 +92,33 @@ def is_readable(gold: str) -> bool:
 _LAST_BOX = _re(r"(?r)\\(?:boxed|fbox)(?![a-zA-Z])")  # (?r) searches from the end
 _BRACE = _re(r"\\[\\{}]|[{}]")
 _MARKER = _re(
-    r"""(?irx) <answer> | \banswer (?: \*{0,2}[ ]?[:：] | [ ](?:is|should[ ]be|must[ ]be)\b:? ) | 答案[是为:：]
+    r"""(?irx) <answer> | \banswer (?: (?:\*{0,2}|\})[ ]?[:：] | [ ](?:is|should[ ]be|must[ ]be)\b:? ) | 答案[是为:：]
     | final[ ]answer\*{0,2}\n | \#{4} (?=[ ]{0,4}[-$\\(.\d]) (?![ ]{0,4}\d{1,2}[.)][ ]\S)  # not a numbered heading"""
 )
 _NOT_TEXT = _re(r"<\|[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>|(?<![\d)])\*\*|\*\*(?![\d(])")
 _MATH = r"\$\$(?:[^$\n]|\n(?!\n))++\$\$|(?<!\\)\$(?:\\\$|[^$\n])++\$(?!\d)|\\\([^\n]{1,300}?\\\)|\\\[(?s:.{1,400}?)\\\]"
-_STATEMENT = _re(rf"(?:(?<!\.\$)(?:{_MATH}|(?![.?](?:\s|$)|,? (?:because|since|which)\b)[^\n。]))++")
+_STATEMENT = _re(rf"(?:(?<!\.\$)(?:{_MATH}|(?!(?:(?<!\.)\.|\?)(?:\s|$)|,? (?:because|since|which)\b)[^\n。]))++")
 # The pieces of a formula in plain prose. "a", "A" and "I" are more often words than variables.
 _TERM = r"""\d++(?:[.,:]\d++)*+ | \.\d++ | \\[a-zA-Z]++ | \\?[$%{}()\[\]] | [-+−*/×÷·^_=≈≠<>≤≥±√π∞°²³] | !=
+    | (?<=[\d,][ ]?)(?:\.{3}|…)
     | (?<![\p{L}'’])(?:[b-zB-HJ-Z]|a(?![ ]\w)|sqrt|pi)(?![\p{L}'’])
     | (?<=\d[ ])(?:times|plus|minus|(?:multiplied|divided)[ ]by)(?=[ ][-\d(]) | \b(?:negative|minus)(?=[ ]\d)
     | (?<=\d[ ])(?:hundred|thousand|million|billion|squared|cubed)\b | (?<=\d)!(?=[ ]?[-+*/=])"""
 _FORMULA = _re(rf"(?:{_MATH}|(?x:{_TERM}))(?: ?(?:{_MATH}|(?x:{_TERM})))*+")
 _BROKEN_OFF = _re(r"(?:[,:=+\-*/^_({\\]|\n\d+\.|\\(?!pi|infty|circ)[a-z]+)$")
-_DENIAL = _re(r"(?i)(?:\bnot|n['’]t|\bnever|\bthan|\bat least|\bat most)(?: be| equal| to)* $")
+_DENIAL = _re(
+    rf"(?i)(?:{_DOUBT}|{_ARITHMETIC}|\b(?:below|above|under|over|almost|nearly|close|up(?= to)|multiple|divisible))"
+    r"(?: be| equal| to| of| by)* +$|\b(?:wrong|incorrect|false)\b[\w ]*$"
+)
+_PREAMBLE = _re(
+    r"""(?x) ^(?: (?: indeed|therefore|thus|then|just|still|also|about|(?!near|unlike|hard|possib)[a-z]+ly|equal[ ]to
+    |given[ ]by|as[ ]follows:|a[ ]total[ ]of|the[ ](?:number|value|integer|fraction|point|pair|interval|set) ),?[ ] )+"""
+)
+_LISTED = _re(  # all that may stand between the boxes of one list
+    r"""(?x) (?: \\(?:text[a-z]*|q?quad)\b | \\[][()\\ ,;] | [\s$*&{}] | (?P<joint>[-•,;]|\b(?:and|or)\b)
+    | \b(?:the|other|second|root|solution|m(?:ax|in)imum|value|is|also|maybe|perhaps)\b | \w+(?=[ }]+(?:and|or)\b) )*+"""
+)
+_NAMED = _re(r"(?<=[$(\[,\n]\s*|[a-z]{2} |^)[a-zA-Z](?:_\{?\w+\}?)? *= *$")
 _ASSERTION = _re(r"(?i)(?:\b(?:is|are|be|equals|get)(?: indeed| equal to| exactly)?|:)\s*$")
 
 
@@ -125,19 +135,42 @@ def _box_content(text: str, start: int) -> str | None:
     return None
 
 
+def _boxed_answer(text: str, box: regex.Match) -> str | None:
+    """The last box, with those that are listed with it: they are one answer, or else a hedge."""
+    last, head = _box_content(text, box.end()), text[max(box.start() - _MAX_PROSE, 0) : box.start()]
+    if not last or _re(r"(?:\bnot|n['’]t)(?: be)?[ $\\(]*$").search(head[-20:]):
+        return None
+    entries, joints = [last], [""]
+    while True:
+        if name := _NAMED.search(head, max(len(head) - 20, 0)):
+            entries[0], head = name[0] + entries[0], head[: name.start()]
+        if not (box := _LAST_BOX.search(head)) or not (content := _box_content(head, box.end())):
+            break
+        gap = _LISTED.fullmatch(head, head.index(content, box.end()) + len(content))
+        if not gap or "\n\n" in gap[0] and not gap["joint"] and "=" not in entries[0]:
+            break
+        joints.insert(0, f" {gap['joint']} " if gap["joint"] in ("and", "or", ";") else ", ")
+        entries, head = [content, *entries], head[: box.start()]
+    if len(set(entries)) == 1 or len(entries) == 2 and same_answer(entries[0], entries[1]):  # only said again
+        return last
+    return "".join(entry + joint for entry, joint in zip(entries, joints, strict=True))
+
+
 def _marked_answer(text: str) -> str | None:
     marker = _MARKER.search(text)
     if not marker:
         return None
     rest = _NOT_TEXT.sub("", text[marker.end() : marker.end() + _MAX_PROSE].partition("</answer>")[0])
+    rest = _re(r"^((?:\\.|[^{}\n]|\{(?1)\})*+)\}").sub(r"\1", rest)  # the brace of \text{Answer: }
     statement = _STATEMENT.match(rest, len(rest) - len(rest.lstrip()))
     if not statement or statement.end() > _MAX_CHARS or rest.startswith("?", statement.end()):
         return None
-    answer = _re(r"^(?:indeed|definitely|therefore|simply|just) ").sub("", statement[0].strip())
-    answer = answer.removesuffix("!")  # an exclamation is likelier than a factorial
+    answer = _PREAMBLE.sub("", statement[0].strip()).removesuffix("!")  # an exclamation is likelier than a factorial
     if _re(r"(?:correct|right|consistent|reasonable)\b").match(answer):  # a remark, not an answer
         return None
-    if _re(r"\p{L}{2,} ").match(answer):  # a sentence, which may still state a value
+    # A sentence may still state a value, but the words of "the answer is half of 8" are part of it.
+    sentence = r"(?:that|s?he|it|they|we|there|[A-Z][a-z]+) " if marker[0].endswith(("is", "be")) else r"\p{L}{2,} "
+    if _re(sentence).match(answer):
         return _closing_answer(answer) or answer
     return answer or None
 
@@ -188,7 +221,7 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"(?<![\d./^_])\d{1,3}(?: \d{3})+(?![\d/])", lambda m: m[0].replace(" ", "")),
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|q?quad|rm|bf)(?![a-zA-Z])|(?<!\\)\\[ ,;:!()\[\]]|~", " "),
         (r"\^ *(?:\\circ|\{ *\\circ *\})|\\(?:text)?degree\b|º", "°"),
-        (r"° *(?:[CF]\b|\\(?:text|mathrm)\{ *[CF]\})", "°"),
+        (r"° *(?|([CF])\b|\\(?:text|mathrm)\{ *([CF])\})", lambda m: "° celsius" if m[1] == "C" else "° fahrenheit"),
         (r"(?<=\d)\^?\{?(?:\\text\{)?(?:st|nd|rd|th)\b\}*", ""),  # ordinals
         (r"\\[dtc]?(frac|binom) *(\d) *(\d)", r"\\\1{\2}{\3}"),  # \frac34 has two arguments
         (r"\{([^{}]*)\\(over|choose)\b([^{}]*)\}", lambda m: f"\\{m[2]}{{{m[1]}}}{{{m[3]}}}"),
@@ -197,6 +230,18 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"[¼-¾⅐-⅞]", lambda m: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", m[0]).split("⁄"))),
         (r"[！-～]", lambda m: unicodedata.normalize("NFKC", m[0])),  # full-width forms
         (r"(?i)\b([ap])\.m\b\.?", r"\1m"),
+        (r"(?i)(?<=^\W*(?:\\[a-z]+\{ *)?)(?:the |final |correct )*answer\b(?:([ }]*)(?:is\b|[:=]))*", r"\1"),
+        (r"(?<=[^\\^_])\{ *\}", ""),
+        (r"n['’]t\b", " not"),
+        (r"(?:\.(?: ?\.)+|[…⋯]|\\[lc]?dots[bc]?\b|\betc\b|\band so on\b)", ",…,"),  # an entry of its list
+        (r"\\not *=", "≠"),
+        (
+            r"\b(?:np|numpy|math|sp|sympy)\.(?:log(10|2)|(log)\b)?",
+            lambda m: f"log_{m[1]} " if m[1] else "ln" * bool(m[2]),
+        ),
+        (r"(?<=\d)\.(?= ?[-+*/),]|e-?\d)", ""),  # 2./7
+        (r"(?<=\d[ $]+)\((?:[A-Zx][- ]|\d+-)?([a-zA-Z][-a-zA-Z'’ /.]*)\^?([23]?)\)(?=[ $.]*$)", lambda m: _remark(m)),
+        (r"(?<=\\text\{ *)[A-Z]-(?=[a-z]{3})", ""),  # T-shirts
         (r"(?i)(?<=^|\{ ?)(?:the|an?) (?!and |or )(?=[a-z]{4})", ""),  # an opening article
         (r"(?i)\b(?:no (?:real )?solutions?|empty set)\b", "∅"),
         (r"(?i)\ball real numbers\b", "ℝ"),
@@ -213,49 +258,27 @@ _TOKEN = _re(
     | (?P<grouped> (?<![\d.],?) [1-9]\d{0,2} (?:,\d{3})++ (?!,?\d) (?:\.\d++)? )
     | \d*+\.\d*+ \\(?:overline|bar|dot) (?:\{\d++\}|\d) | (?:\d*+\.\d++|\d++) (?:[eE][-+]?\d++)?
     | \\(?:begin|end) (?:\{array\}(?:\{[lcr]+\})? | \{(?:[pb]|small)?matrix\}) | \\mathbb\{R\}
-    | \\[a-zA-Z]++ | \\\S | (?P<letters>[a-zA-Z]++|\p{Lo}++) | [<>!]= | \*\* | \S"""
+    | \\[a-zA-Z]++ | \\\S | (?P<letters>[a-zA-Z]++|\p{Lo}++) | (?P<link>[-/'’](?=[a-z])) | [<>!]= | \*\* | \S"""
 )
-_SPELLINGS = {
-    "": r"$ \$ € £ ¥ ¢ \mathbf \boldsymbol \mathit \vec \text \textbf \mathrm \boxed",
-    "-": "− – minus negative",
-    "+": "plus",
-    "*": r"\cdot \times \ast × · ⋅ multiplied",
-    "/": r"\div ÷ ⁄ divided",
-    "^": "**",
-    ",": r"; 、 \cup ∪ and or 或 和",
-    "=": r"\in ∈ is are equals",
-    "≈": r"\approx",
-    "<": r"\lt",
-    ">": r"\gt",
-    "≤": r"\le \leq \leqslant <= ⩽",
-    "≥": r"\ge \geq \geqslant >= ⩾",
-    "±": r"\pm",
-    "∓": r"\mp",
-    "%": r"\% percent",
-    "°": "degree degrees",
-    "π": r"\pi pi",
-    "∞": r"\infty infty infinity inf",
-    r"\angle": "∠",
-    "∅": r"\emptyset \varnothing",
-    "ℝ": r"\mathbb{R}",
-    "|": r"\lvert \rvert \vert",
-    "(": r"\langle ⟨",
-    ")": r"\rangle ⟩",
-    r"\{": r"\lbrace",
-    r"\}": r"\rbrace",
-    r"\lfloor": "⌊",
-    r"\rfloor": "⌋",
-    r"\lceil": "⌈",
-    r"\rceil": "⌉",
-    r"\frac": r"\dfrac \tfrac \cfrac \over",
-    r"\binom": r"\dbinom \tbinom \choose",
-    r"\sqrt": "√ sqrt",
-}
-_FUNCTIONS = {"\\" + name for name in "sin cos tan cot sec csc arcsin arccos arctan ln log exp".split()}
-_ALIASES = {alias: token for token, aliases in _SPELLINGS.items() for alias in aliases.split()}
+# Each entry is a token and then its other spellings.
+_SPELLINGS = r"""- − – minus negative ¦ + plus ¦ * \cdot \times \ast × · ⋅ multiplied ¦ / \div ÷ ⁄ divided ¦ ^ **
+    ¦ , 、 ¦ and 和 且 \land \wedge ¦ or 或 \lor \vee ¦ ∪ \cup ¦ = \in ∈ is are equals ¦ ≠ \ne \neq != ¦ ≈ \approx ¦ ≡ \equiv
+    ¦ < \lt ¦ > \gt ¦ ≤ \le \leq \leqq \leqslant <= ⩽ ≦ ¦ ≥ \ge \geq \geqq \geqslant >= ⩾ ≧ ¦ ± \pm ¦ ∓ \mp
+    ¦ % \% percent ¦ ° degree degrees ¦ π \pi pi ¦ ∞ \infty infty infinity inf ¦ ∅ \emptyset \varnothing ¦ ℝ \mathbb{R}
+    ¦ \angle ∠ ¦ | \lvert \rvert \vert ¦ ( \langle ⟨ ¦ ) \rangle ⟩ ¦ \{ \lbrace ¦ \} \rbrace ¦ \sqrt √ sqrt ¦ \abs abs
+    ¦ \lfloor ⌊ ¦ \rfloor ⌋ ¦ \lceil ⌈ ¦ \rceil ⌉ ¦ \frac \dfrac \tfrac \cfrac \over ¦ \binom \dbinom \tbinom \choose
+    ¦ \arcsin asin ¦ \arccos acos ¦ \arctan atan ¦ \log \lg"""
+_FUNCTIONS = {"\\" + name for name in "sin cos tan cot sec csc arcsin arccos arctan ln log exp abs".split()}
+_ALIASES = {alias: entry.split()[0] for entry in _SPELLINGS.split("¦") for alias in entry.split()}
+_ALIASES |= dict.fromkeys(r"$ \mathbf \boldsymbol \mathit \vec \text \textbf \mathrm \boxed".split(), "")
 _ALIASES |= {name[1:]: name for name in _FUNCTIONS}
 _ALIASES |= {word: str(n) for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}
-_SHORT_WORDS = set("cm mm km kg mg ml ft in yd mi oz lb hr sq am pm no of to".split())
+_SHORT_WORDS = set("no of to so sq the odd old ago all any are day yes toy boy egg age its off out not mph".split())
+_ENGLISH = _re(  # three letters around a vowel, or more that begin as a syllable does
+    r"[b-df-hj-np-tvw][aeiou][abdegilmnoprstuwxy]|(?=.{4})(?!.*(?:xy|yz|abc|uvw))"
+    r"(?:[b-wyz]|[bcfgps]l|[bcdfgptw]r|[cgprstw]h|[dst]w|s[ckmnpqt][hlr]?|[cst]hr|kn)?[aeiouy].*"
+)
+_JOINTS = {",", ";", "and", "or", "∪"}
 _GREEK = {"\\" + name for name in "alpha beta gamma delta theta lambda mu rho sigma tau phi varphi omega".split()}
 _OPENERS, _CLOSERS = {"(", "[", "{", r"\{", r"\begin"}, {")", "]", "}", r"\}", r"\end"}
 
@@ -271,14 +294,23 @@ def _tokenize(text: str) -> list[str]:
     return tokens
 
 
+def _remark(match: regex.Match) -> str:
+    """The brackets of "17 (pull-ups)" hold prose, and those of "17 (x-y)" do not."""
+    if not any(_is_word(word) or word in _UNITS for word in _re(r"\w+").findall(match[1]) if word not in _ALIASES):
+        return match[0]
+    return "\\text{" + match[1].replace(" and ", " ") + "}" + (match[2] and "^" + match[2])
+
+
 def _scan(text: str, prose: bool) -> Iterator[str]:
     depth, after_word = 0, False
     for match in _TOKEN.finditer(text):
         token = match[0]
-        after_word = after_word and bool(match["letters"]) and token.lower() not in _ALIASES
+        after_word = after_word and bool(match["link"] or match["letters"] and token.lower() not in _ALIASES)
         depth += (token in ("(", "[", r"\{")) - (token in (")", "]", r"\}"))
         if match["prose"] is not None:
             yield from _scan(match["prose"], prose=True)
+        elif match["link"] and after_word and text[match.start() - 1] != " ":  # within pull-ups or km/h
+            yield from token.strip("-'’")
         elif match["grouped"]:  # 12,102 is one number, but (12,102) is a pair
             yield from _re("(,)").split(token) if depth else [token.replace(",", "")]
         elif token.startswith((r"\begin{", r"\end{")):
@@ -288,19 +320,30 @@ def _scan(text: str, prose: bool) -> Iterator[str]:
         elif not match["letters"]:
             yield token
         elif len(token) == 1 and token.isascii():  # a letter in prose is a variable, unless it may be a unit
-            yield _Word(token) if after_word or prose and token in "mgshLN" else token
-        elif prose or after_word or not _is_product(token, text[: match.start()][-1:].isdecimal()):
+            yield _Word(token) if after_word or prose and token in "mgshJKLNVW" else token
+        elif prose or after_word or _is_word(token, text[: match.start()][-1:].isdecimal()):
             after_word = True
             yield _Word(token.lower())
         else:
             yield from token
 
 
-def _is_product(letters: str, after_digit: bool) -> bool:
-    """Tell "xy" and "abc" from words. Were "east" a product, "seat" would equal it."""
-    if not letters.isascii() or letters.lower() in _SHORT_WORDS or letters in _UNITS:
-        return False
-    return len(letters) <= 2 + after_digit or "".join(sorted(letters.lower())) in "abcde mnpqr pqrs wxyz"
+def _is_word(letters: str, after_digit: bool = False) -> bool:
+    """Tell words from products such as "xy" and "mgh". Were "east" a product, "seat" would equal it."""
+    if (
+        not letters.isascii()
+        or letters.lower() in _SHORT_WORDS
+        or len(letters) > 1
+        and _stem(letters.lower()) in _UNITS
+    ):
+        return True
+    if len(letters) == 3 and (after_digit or letters.isupper()) or not (letters[1:].islower() or letters.isupper()):
+        return letters[:-1].isupper() and letters[-1] == "s"  # DVDs
+    return bool(_ENGLISH.fullmatch(letters.lower()))
+
+
+def _stem(word: str) -> str:
+    return word.removesuffix("s").removesuffix("e") if len(word) > 2 else word
 
 
 def _is_variable(token: str) -> bool:
@@ -316,16 +359,19 @@ def _spelling(tokens: list[str]) -> str:
     return _re(r"\{ (\S+) \}").sub(r"\1", " ".join(tokens))
 
 
-def _choice(tokens: list[str]) -> str | None:
-    """The letter of "C", "(C)", "option C" or "(C) its text", unless a second option is named."""
-    text = " ".join(tokens)
-    match = _re(r"(?:option |choice )?(?|([A-E])|\( ([A-Ea-e]) \)(.*)|([A-E]) [).:](.*))").fullmatch(text)
-    if not match or _re(r"^ ,|\b[A-E]\b|\( [a-e] \)").search(match[2] or ""):
+def _choice(tokens: list[str]) -> tuple[str, list[str]] | None:
+    """The letter and the text of "C", "option C" or "(C) its text", unless that goes on a formula or takes it back."""
+    text = _re(r"(?: = (?:the )?(?:correct|right|answer)(?: answer| choice| option)?)$").sub("", " ".join(tokens))
+    match = _re(r"(?:option |choice )?(?|([A-E])()|\( ([A-E]|[a-e](?= \)(?:$| \d| \w\w))) \)(.*)|([A-E]) [).:](.*))")
+    found = match.fullmatch(text)
+    if not found or _re(rf"^ (?:[+*/^_=!,]|or |and |\((?!.*(?:,|\w{{3}})))|\b[A-E]\b|\( [a-e] \)|{_DOUBT}").search(
+        found[2]
+    ):
         return None
-    return match[1].upper()
+    return found[1].upper(), tokens[len(text[: found.start(2)].split()) :] if found[2] else []
 
 
-def _split(tokens: list[str], separators: Sequence[str]) -> tuple[list[list[str]], list[str]]:
+def _split(tokens: list[str], separators: Collection[str]) -> tuple[list[list[str]], list[str]]:
     """The parts between the separators that stand outside all brackets, and those separators."""
     parts: list[list[str]] = [[]]
     found, depth = [], 0
@@ -359,7 +405,7 @@ class _Number:
 
     def real(self) -> Fraction:
         if self.im:
-            raise ValueError("not a real number")
+            raise ArithmeticError("not a real number")
         return self.re
 
     def __bool__(self) -> bool:
@@ -440,6 +486,7 @@ _REAL_FUNCTIONS: dict[str, Callable[[Decimal], Decimal]] = {
     r"\ln": Decimal.ln,
     r"\log": Decimal.log10,
     r"\exp": Decimal.exp,
+    r"\abs": abs,
 }
 
 
@@ -454,18 +501,24 @@ def _numeral(token: str) -> _Number:
 
 def _count(x: _Number) -> int:
     if x.real().denominator != 1 or not 0 <= x.re <= _MAX_BITS // 4:
-        raise ValueError("not a small natural number")
+        raise ArithmeticError("not a small natural number")
     return int(x.re)
 
 
+# Each sample point is a size, and a mask of the variables that are negative: any two of the first four meet in every
+# pair of signs. Size 0 stands for the whole numbers 2 to 9, in an order of each variable's own.
+_POINTS = [(5, 0), (5, 15), (0.3, 5), (0.3, 0), (0.3, 0), (2, 0), (9, 10), (9, 3), (40, 12), *[(0, 0)] * 8]
+_POINTS += [(300, 0), (10**8, 0), (10**5, 15)]
+
+
 @lru_cache(maxsize=1024)
-def _sample(name: str, point: int) -> _Number:
-    """A variable's value at one of the sample points."""
-    draw = random.Random(f"{name} {point}")
-    if name[0] in "xyzt" or name in _GREEK:  # one negative x tells |x| from x
-        return _Number(Fraction(draw.randrange(1000, 9000), -1009 if (name, point) == ("x", 1) else 1009))
-    # Other letters often count something, as in n! or ⌊n/3⌋: they are whole and meet every remainder modulo 6.
-    return _Number(Fraction(6 * draw.randrange(1, 12) + (point + ord(name[0])) % 6))
+def _sample(variable: int, point: int, whole: bool) -> _Number:
+    """The value at a sample point of the variable that was met first, second, and so on."""
+    size, mask = _POINTS[point]
+    if not size:
+        return _Number(Fraction(random.Random(f"whole {variable}").sample(range(2, 10), 8)[point % 8]))
+    value = Fraction(round(size * random.Random(f"{variable} {point}").uniform(2000, 10007)), 10007)
+    return _Number((Fraction(math.ceil(value)) if whole else value) * (-1 if mask >> variable % 4 & 1 else 1))
 
 
 # Parser
@@ -473,49 +526,46 @@ def _sample(name: str, point: int) -> _Number:
 
 @dataclass(frozen=True, slots=True)
 class _Group:
-    """Values in order. `kind` is the two brackets of a tuple or interval, "matrix" (of rows), or ":" (ratio, time)."""
+    """`kind` is the brackets of a tuple or interval, "matrix" (of rows), ":" (ratio, time), a chain of relations
+    such as "<≤", or, for items in no order, "set" or "and"."""
 
     kind: str
-    items: tuple["_Value", ...]
+    items: tuple[Any, ...]
 
 
-_Value = _Number | _Group | str  # a string is a phrase, "∅", "∞" or "-∞"
+_Value = _Number | _Group | str  # a string is a phrase, "…", "∞" or "-∞"
+_Unit = tuple[str, str, str]  # a currency, a known measure such as "km h^-1", and the other words
 
 
 @dataclass(frozen=True, slots=True)
 class _Item:
-    """One entry of an answer, which is an unordered list of them."""
+    """One entry of an answer, which is a list of them."""
 
     value: _Value
-    name: str = ""  # what stands before "=", as `_name` gives it
+    name: str = ""  # what the value is given to, as `_name` spells it
     difference: _Number | None = None  # left side minus right side
-    unit: str = ""  # a known unit, "%" or a number base: optional, but never another one
+    unit: _Unit = ("", "", "")
+    joint: str = ""  # which joins it to the entry before
+    condition: bool = False  # whether it was written with an inequality
 
 
-_UNIT_NAMES = """% | am | pm | cent cents | dollar dollars | mm | cm centimeter centimeters | m meter meters
-    | km kilometer kilometers | in inch inches | ft foot feet | yd yard yards | mi mile miles | g gram grams
-    | kg kilogram kilograms | s second seconds | min minute minutes | h hr hour hours | day days | ° | radians"""
-_UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split("|") for name in names.split()}
+_UNIT_NAMES = r"""\$ dollar usd | ¢ cent | € euro | £ | ¥ yen yuan | % | ° deg | rad radian | am | pm | unit
+    | mm millimeter | cm centimeter centimetre | m meter metre | km kilometer kilometre | in inch | ft foot feet
+    | yd yard | mi mile | mg milligram | g gram | kg kilogram | lb pound | oz ounce | ml mL milliliter | L liter litre
+    | gal gallon | s sec second | min minute | h hr hour | day | week | month | yr year | N newton | J joule | W watt"""
+_UNITS = {_stem(name): names.split()[0] for names in _UNIT_NAMES.split("|") for name in names.split()}
+_MONEY = {r"\$", "¢", "€", "£", "¥"}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "万": 10**4, "亿": 10**8}
-_NOT_UNIT = _re(
-    r"^(?:squared|cubed|factorial|half|halves|thirds?|quarter|fourths?|fifths?|tenths?)\b"
-    r"|\b(?:not|no|least|most|maybe|wrong|incorrect|hundred(?:th)?s?|thousand(?:th)?s?|[mbtr]+illions?)\b"
+_FILLERS = set("the a an of to in so thus hence therefore each total altogether due value answer result it".split())
+_UNIT = _re(
+    r"""(?x) (?P<per>(?:/|per|an?|each)[ ])? (?:(?P<power>sq|square|cubic)[ ](?:\.[ ])?)? (?!in[ ]\p{L}{3})(?P<word>\p{L}++|[%°])
+    (?:[ ](?P<power>squared|cubed|\^[ ][23]\b)|[ ]\^[ ]\{[ ](?P<per>-)[ ](?P<power>[123])[ ]\})? | in[ ] | [ .()*]"""
 )
-_CONSTANTS: dict[str, _Value] = {"π": _PI, "e": _E, "i": _I, "∞": "∞", "∅": "∅", "ℝ": _Group("()", ("-∞", "∞"))}
-_NAME = _re(r"\( [^-+]* \)|(?:\\angle )?(?:[A-Z ]+|\\?\p{L}+)(?: _ (?:\S+|\{.*\}))?(?: \([^()]*\))?")
+_CONSTANTS: dict[str, _Value] = {"π": _PI, "e": _E, "i": _I, "∞": "∞", "…": "…", "∅": _Group("set", ())}
+_CONSTANTS["ℝ"] = _Group("()", ("-∞", "∞"))
+_RELATIONS = ("=", "≈", "≠", "<", "≤", ">", "≥")
 _FENCES = {"|": "|", r"\lfloor": r"\rfloor", r"\lceil": r"\rceil"}
 _STARTERS = {"(", "[", "{", "π", r"\frac", r"\binom", r"\sqrt", "∛", r"\lfloor", r"\lceil", r"\begin"}
-
-
-def _points(tokens: list[str]) -> int:
-    return _POINTS if any(_is_variable(token) and token not in _CONSTANTS for token in tokens) else 1
-
-
-def _readings(tokens: list[str], points: int) -> Iterator[list[_Item]]:
-    """The answer's items at each sample point."""
-    parser = _Parser()
-    for parser.point in range(points):
-        yield parser.items(tokens)
 
 
 def _number(value: _Value) -> _Number:
@@ -524,93 +574,198 @@ def _number(value: _Value) -> _Number:
     return value
 
 
-def _strip_unit(tokens: list[str]) -> tuple[list[str], str]:
-    """Split "15 cm^2", "25%" or "204_5" into the quantity and its unit, which is "" unless it is a known one."""
+def _strip_unit(tokens: list[str]) -> tuple[list[str], _Unit]:
+    """Split "$15 profit", "15 cm^2", "25%" or "204_5" into quantity and unit. Words that may do harm are not split off."""
+    money = "".join(sorted(_MONEY.intersection(tokens)))
+    tokens = [token for token in tokens if token not in _MONEY]
     if base := _re(r"(\d+) (?:_|\(? ?base) \(? ?(\d+)(?: \))?").fullmatch(_spelling(tokens)):
-        return [base[1]], "base " + base[2]
-    words = (i for i, token in enumerate(tokens) if isinstance(token, _Word) and token not in _SCALES)
-    start = next(words, len(tokens))
-    if start > 1 and tokens[start - 1] in ("%", "°", "(") and not _FUNCTIONS.intersection(tokens):
+        return [base[1]], ("", "base " + base[2], "")
+    start = next((i for i, t in enumerate(tokens) if isinstance(t, _Word) and t not in _SCALES), len(tokens))
+    while start > 1 and tokens[start - 1] in ("%", "°", "(") and not _FUNCTIONS.intersection(tokens):
         start -= 1
-    tail = _spelling(tokens[start:])
-    if start == 0 or _NOT_UNIT.search(tail) or not _re(r"(?: ?(?:\p{L}++|[%°/.'()]|\^ [23]\b))*+").fullmatch(tail):
-        return tokens, ""
-    if any(_is_variable(token) or token == "π" for token in tokens[start:]):
-        return tokens, ""
-    return tokens[:start], next((_UNITS[token] for token in tokens[start:] if token in _UNITS), "")
+    tail = _spelling(tokens[start:]).replace("mph", "mi / h").replace("kph", "km / h")
+    parts = list(_UNIT.finditer(tail))
+    harmful = _re(rf"{_DOUBT}|{_ARITHMETIC}|^(?:squared|cubed)\b|π").search(tail) or any(
+        map(_is_variable, tokens[start:])
+    )
+    if start == 0 or harmful or "".join(part[0] for part in parts) != tail:
+        return tokens, (money, "", "")
+    measure, words = [], []
+    for part in (part for part in parts if part["word"] and part["word"] not in _FILLERS):
+        power = {"s": "2", "c": "3"}.get((part["power"] or "1")[0], (part["power"] or "1")[-1])
+        known, exponent = _UNITS.get(_stem(part["word"])), ("^" + "-" * bool(part["per"]) + power).removesuffix("^1")
+        if known in _MONEY:
+            money += known * (known != money)
+        else:
+            (measure if known else words).append((known or _stem(part["word"])) + exponent)
+    return tokens[:start], (money, " ".join(measure), " ".join(words))
 
 
-def _name(left: list[str]) -> str:
-    """The name that a left side gives the answer, such as x or a_n: "" for a label in words, "=" for a formula."""
-    if not left or isinstance(left[0], _Word):
-        return ""
+def _name(left: list[str], right: list[str], readable: bool) -> str:
+    """What a left side calls the value: x or AB/CD as spelled, words after a quote mark, "=" if it is an equation."""
     text = _spelling(left)
-    return _re(r"(?<=.) \( \D* \)$").sub("", text) if _NAME.fullmatch(text) else "="  # M(n) is M
+    if _re(_DOUBT).search(text):
+        raise ValueError("the value is denied")
+    if not left or isinstance(left[0], _Word):
+        words = [token[:3] for token in left if isinstance(token, _Word) and token not in _FILLERS]  # max is maximum
+        symbols = [token for token in left if not isinstance(token, _Word)]
+        name = _name(symbols, right, any(map(_is_variable, symbols))) if symbols else ""
+        return '"' + " ".join([*words, name]) if words and not name.startswith("=") else name
+    # Subscripts, primes and arguments belong to a name, and AB^2, |AB| or dx is as good as one letter.
+    shape = _re(r" _ (?:(\{(?:[^{}]|(?1))*+\})|\S+)| '|(?<=[A-Z|]) \^ 2").sub("", text)
+    shape = _re(r"(?<=\b[fghA-Z]) (\((?:[^()]|(?1))*+\))|(?<=(?<!\\)\b\p{L}) \([^-+()]*\)| [{}]|^\{ ").sub("", shape)
+    shape = _re(r"\| [A-Z ]+\||\b[A-Z](?: [A-Z])*\b|\bd [a-z]\b").sub("A", shape)
+    named = _re(r"(\\?\p{L}+)(?: [:/] (?1))*|\\frac (?1) (?1)|\( (?1)(?: , (?1))+ \)").fullmatch(shape)
+    # Problems ask for m + n or tan θ, but an x, a coefficient or a right side of 0 marks what is still to be solved.
+    asked = (
+        right != ["0"] and not any(map(_is_variable, right)) and not _re(r"[\d|!^]|\b[xyzt]\b|sqrt|l[no]").search(shape)
+    )
+    notation = not readable and _re(r"\p{L}").search(shape) and len(_split(left, ("+", "-"))[0]) == 1  # a sum, a limit
+    if named or asked or notation:
+        return _re(r"(?<=^\p{L}) \( [a-z](?: , [a-z])* \)$").sub("", text)  # M(n) is M
+    return "=0" if right == ["0"] else "="
+
+
+def _both(a: _Item, b: _Item) -> _Item:
+    """Two conditions on one variable as one: an interval if they bound it from either side."""
+    groups = [item.value for item in (a, b) if isinstance(item.value, _Group)]
+    low, high = sorted(groups, key=lambda group: group.items[0] == "-∞")
+    if low.items[-1] == "∞" and high.items[0] == "-∞":
+        return replace(a, value=_Group(low.kind[0] + high.kind[1], (low.items[0], high.items[1])))
+    return replace(a, value=_Group("and", (*(groups[0].items if groups[0].kind == "and" else [a]), b)))
 
 
 class _Parser:
-    """Evaluates tokens while reading them. Raises one of `_UNREADABLE` on all that it does not understand."""
+    r"""Evaluates tokens while reading them, by this grammar, where {x} repeats and [x] is optional:
 
-    def __init__(self) -> None:
-        self.point = 0
-        self.work = 0
-        self.depth = 0
-        self.tokens: list[str] = []  # still to read, the next one last
+        items     = item {("," | ";" | "and" | "or" | "∪") item}      an item with ± stands for two
+        item      = {side ("=" | "≈")} (set | whole [unit]) | whole relation whole {relation whole}
+        side      = a name or a label (see `_name`) | a calculation that gives the same value | a formula
+        set       = "\{" [items] "\}"
+        whole     = one to three words | sum {":" sum}
+        sum       = product {("+" | "-") product}
+        product   = signed {["*" | "/"] signed | "million" ...}      `at_factor` says where no sign is needed
+        signed    = ["+" | "-"] (mixed number | postfix)
+        postfix   = atom ["!"] ["^" ["-"] atom] ["°"]
+        atom      = numeral | constant | variable | bracket sum {"," sum} bracket | fence sum fence | matrix
+                  | ("\frac" | "\binom") atom atom | "\sqrt" ["[" sum "]"] atom | function
+        variable  = letter ["_" atom] {"'"} [arguments]
+        function  = ("\sin" | "\log" ["_" atom] ...) ["^" atom] ("(" sum ")" | postfix {postfix})
+
+    A ValueError means that the text is not understood, an ArithmeticError that it has no value at this point.
+    """
+
+    def __init__(self, variables: dict[str, int], counters: str) -> None:
+        self.variables = variables  # numbered as they are met, by both answers together
+        self.counters = counters  # the letters that are whole at every point
+        self.identities: dict[
+            str, bool
+        ] = {}  # as found at the first point, since 2x = 8 holds by chance at a whole one
+        self.point = self.work = self.depth = 0
+        self.source: list[str] = []
+        self.tokens: list[str] = []  # those of `source` still to read, the next one last
         self.angles = 0  # functions now open; only inside one does a degree sign change the value
+        self.in_bars = self.varies = False  # whether a "|" is open; whether a variable has been read
 
-    def items(self, tokens: list[str]) -> list[_Item]:
-        """Lists, sets and unions all become one flat list, with each ± written out."""
-        items = []
-        for part in filter(None, _split(tokens, ",")[0]):
+    def reading(self, tokens: list[str], point: int) -> list[_Item] | None:
+        """The items at a sample point, if it has any. A set that stands alone or in a union gives its members."""
+        self.point = point
+        try:
+            items = self.items(tokens, 0)
+        except ArithmeticError:
+            return None
+        flat: list[_Item] = []
+        for item in items:
+            if isinstance(item.value, _Group) and item.value.kind == "set" and (len(items) == 1 or "∪" in tokens):
+                flat += [replace(member, name=member.name or item.name) for member in item.value.items]
+            else:
+                flat.append(item)
+        return flat
+
+    def items(self, tokens: list[str], depth: int) -> list[_Item]:
+        items: list[_Item] = []
+        parts, joints = _split(tokens, _JOINTS)
+        head: list[str] = []  # in "x = 1, 2" the 2 is an x too
+        for part, joint in (pair for pair in zip(parts, ["", *joints], strict=True) if pair[0]):
             self.spend(len(part) // 4 + 4)
-            last = _split(part, "=")[0][-1]
-            if last[:1] in (["{"], [r"\{"]) and _split(last, ("}", r"\}"))[0] == [last[:-1], []]:
-                self.spend(_MAX_WORK // 100)  # which bounds the nesting
-                items += self.items(last[1:-1] or ["∅"])
-                continue
-            for signs in itertools.product("+-", repeat=part.count("±")):
-                self.spend(len(part) // 4)
-                items.append(self.item(_with_signs(part, signs)))
+            if isinstance(part[0], _Word) and ":" in part and "=" not in part:  # "Ann: 3"
+                part[part.index(":")] = "="
+            sides, relations = _split(part, _RELATIONS)
+            if relations:
+                head = sides[0] + relations if relations in (["="], ["≠"]) else []
+            left, last = part[: -len(sides[-1])] if relations else head, sides[-1]
+            if last[:1] in (["{"], [r"\{"]) and _split(last, ("}", r"\}"))[0] == [last[:-1], []] and depth < _MAX_DEPTH:
+                if last[0] == "{" and last[1:-1] and not _split(last[1:-1], ",")[1]:  # braces that only group
+                    found = self.items(left + last[1:-1], depth + 1)
+                else:
+                    members = self.items(last[1:-1], depth + 1) if last[1:-1] else []
+                    found = [self.item(left + ["∅"], _Group("set", tuple(members)))]
+            else:
+                choices = itertools.product("+-", repeat=(left + last).count("±"))
+                found = [self.item(_with_signs(left + last, signs)) for signs in choices]
+            for item in found:
+                meets = items and items[-1].condition and item.condition and items[-1].name == item.name
+                if meets and (joint == "and" or joint in ("", ",") and "≠" in tokens):
+                    items[-1] = _both(items[-1], item)
+                else:
+                    items.append(replace(item, joint=joint) if joint else item)
         if not 0 < len(items) <= _MAX_ITEMS:
             raise ValueError("no items, or too many")
         return items
 
-    def item(self, tokens: list[str]) -> _Item:
-        sides, relations = _split(tokens, ("=", "≈", "<", "≤", ">", "≥"))
-        if set(relations) - {"=", "≈"}:
-            return _Item(self.interval(sides, relations))
+    def item(self, tokens: list[str], members: _Group | None = None) -> _Item:
+        self.spend(len(tokens) // 4)
+        sides, relations = _split(tokens, _RELATIONS)
+        if set(relations) - {"=", "≈"} and not members:
+            return self.condition(sides, relations)
         if relations[-1:] == ["≈"] and (len(sides) > 2 or any(_is_numeral(t) or t == "π" for t in sides[0])):
             sides.pop()  # in "1/3 ≈ 0.33" the answer is 1/3
         quantity, unit = _strip_unit(sides[-1])
-        item = _Item(self.whole(quantity), unit=unit)
-        if len(sides) == 1:
-            return item
-        try:
-            difference = _number(self.whole(sides[0])) - _number(item.value)
-        except _UNREADABLE:  # the left side may be any label, such as "∠ABC"
-            difference = None
-        return replace(item, name=_name(sides[0]), difference=difference)
+        item = result = _Item(members or self.whole(quantity), unit=unit)
+        for side in reversed(sides[:-1]):  # the first side has the last word
+            left, left_unit = _strip_unit(side)
+            try:
+                value = self.whole(left)
+            except ValueError:  # it may be any label, such as "∠ABC"
+                value = None
+            if isinstance(value, _Number | _Group) and not self.varies and left not in (["e"], ["i"]):
+                converted = any(unit) and any(left_unit) and unit != left_unit  # as in "1 ft = 12 in"
+                if not converted and not _same_item(_Item(value, unit=left_unit), result):
+                    raise ValueError("a false equation")
+                continue
+            name = _name(side, quantity, value is not None)
+            difference = value - item.value if isinstance(value, _Number) and isinstance(item.value, _Number) else None
+            if name.startswith("=") and self.identities.setdefault(
+                " ".join(side), difference is not None and not difference
+            ):
+                continue
+            if item.name != "=0":  # "y = x^2 - 1 = 0" is not solved by its y
+                item = replace(item, name=name, difference=difference)
+        return item
 
-    def interval(self, sides: list[list[str]], relations: list[str]) -> _Group:
-        if set(relations) <= {">", "≥"}:
-            sides, relations = sides[::-1], [{">": "<", "≥": "≤"}[r] for r in reversed(relations)]
-        unknown = [len(side) == 1 and _is_variable(side[0]) for side in sides]
-        if unknown == [True, False]:
-            sides, relations = [["-", "∞"], *sides], ["<", *relations]
-        elif unknown == [False, True]:
-            sides, relations = [*sides, ["∞"]], [*relations, "<"]
-        elif unknown != [False, True, False]:
-            raise ValueError("not an interval")
-        if not set(relations) <= {"<", "≤"}:
-            raise ValueError("not an interval")
-        kind = ("(" if relations[0] == "<" else "[") + (")" if relations[1] == "<" else "]")
-        return _Group(kind, (self.whole(sides[0]), self.whole(sides[2])))
+    def condition(self, sides: list[list[str]], relations: list[str]) -> _Item:
+        """Bounds on one variable are an interval with its name. Any other chain is compared side by side."""
+        unknown = [
+            bool(_re(r"\S+(?: _ \S+| \( \S+ \))?").fullmatch(_spelling(s))) and _is_variable(s[0]) for s in sides
+        ]
+        if set(relations) <= {">", "≥", "="} or relations == ["≠"] and (unknown[1], sides[0]) > (unknown[0], sides[1]):
+            sides, unknown = sides[::-1], unknown[::-1]
+            relations = [{">": "<", "≥": "≤"}.get(relation, relation) for relation in reversed(relations)]
+        values, chain = [self.whole(_strip_unit(side)[0]) for side in sides], "".join(relations)
+        if not set(chain) <= {"<", "≤"} or unknown not in ([True, False], [False, True], [False, True, False]):
+            name = _spelling(sides[0]) if chain == "≠" and unknown[0] else ""
+            return _Item(_Group(chain, tuple(values)), name, condition=bool(name))
+        if len(values) == 2:
+            values, chain = (["-∞", *values], "<" + chain) if unknown[0] else ([*values, "∞"], chain + "<")
+        kind = ("(" if chain[0] == "<" else "[") + (")" if chain[1] == "<" else "]")
+        return _Item(_Group(kind, (values[0], values[2])), _name(sides[unknown.index(True)], [], True), condition=True)
 
     def whole(self, tokens: list[str]) -> _Value:
         self.spend(1)
+        self.source, self.tokens, self.depth, self.angles = tokens, tokens[::-1], 0, 0
+        self.in_bars = self.varies = False
         if 0 < len(tokens) <= 3 and all(isinstance(token, _Word) for token in tokens):
             return " ".join(tokens)
-        self.tokens, self.depth, self.angles = tokens[::-1], 0, 0
         parts = self.separated(":")
         if self.tokens:
             raise ValueError("tokens left over")
@@ -618,8 +773,8 @@ class _Parser:
 
     def spend(self, work: int) -> None:
         self.work += work
-        if self.work > _MAX_WORK:
-            raise OverflowError("too much work")
+        if self.work > _MAX_WORK + self.point * _MAX_WORK // 8:
+            raise ValueError("too much work")
 
     def paid(self, x: _Number) -> _Number:
         """Charge for the operation that gave x: reducing a fraction takes time quadratic in its length."""
@@ -650,7 +805,9 @@ class _Parser:
             left, right = _number(value), _number(self.product())
             total = self.paid(left + right)
             if not total.exact and left and right and (_equal(total, left) or _equal(total, right)):
-                raise ValueError("a term is lost in the rounding of the other")
+                raise ArithmeticError("a term is lost in the rounding of the other")
+            if self.varies and not total.exact and 0 < abs(total.re) * 10**6 < abs(left.re):
+                raise ArithmeticError("too many digits cancel")
             value = total
         return value
 
@@ -667,8 +824,18 @@ class _Parser:
                 return value
 
     def at_factor(self) -> bool:
-        """Whether a product goes on without a sign. A numeral never does: "2 3" is not 6."""
-        return self.peek() in _STARTERS or _is_variable(self.peek())
+        """Whether a product goes on without a sign, as in "n 2^n" and "(n-2)3". But "2 3" is not 6, nor "x2" 2x."""
+        if not _is_numeral(token := self.peek()):
+            return token in _STARTERS or _is_variable(token) or token == "|" and not self.in_bars
+        *earlier, last = self.source[: -len(self.tokens)][-2:]
+        if _is_numeral(last) and earlier != ["^"]:
+            return False
+        return self.tokens[-2:-1] == ["^"] or self.varies and last in (")", "}", "!")
+
+    def at_arguments(self) -> bool:
+        """Whether brackets follow that no product would need, as in y(0) or u(x, t)."""
+        ahead = self.peek() == "(" and " ".join(self.tokens[:-13:-1])
+        return bool(ahead and _re(r"\( (?:(?:- )?\S+(?: [/_] \S+)?|[^()]*,[^()]*) \)(?! [!^])").match(ahead))
 
     def scaled(self, factor: _Number, value: _Value) -> _Value:
         if isinstance(value, _Group) and value.kind in ("()", "matrix"):
@@ -693,12 +860,14 @@ class _Parser:
         return _Number(int(match[1]) + Fraction(int(match[2]), int(match[3])))
 
     def postfix(self) -> _Value:
-        value = self.atom()
+        letter, value = _is_variable(self.peek()) and self.peek() not in _CONSTANTS, self.atom()
         if self.take("!"):
             value = self.paid(_Number(Fraction(math.factorial(_count(_number(value))))))
         if self.take("^"):
             negative = self.take("-")
-            exponent = _number(self.atom())
+            exponent = _number(self.atom(call=False))
+            if letter and self.at_arguments():
+                raise ValueError("an inverse or a power of a function")
             value = self.power(_number(value), -exponent if negative else exponent)
         if self.take("°") and self.angles:
             value = _number(value) * _PI / _Number(Fraction(180))
@@ -711,13 +880,14 @@ class _Parser:
             return self.power(base, _Number(exponent.re)) * turn
         p, q = exponent.re.as_integer_ratio()
         if q == 1 and (base.exact or base.im):
-            if p.bit_length() > 64:
+            if p.bit_length() > 64 or (base.bits() - 1) * abs(p) > _MAX_BITS:
                 raise OverflowError("exponent too large")
             result = _ONE
             for bit in f"{abs(p):b}":  # a number that outgrows the limit stops this at once
                 result = self.paid(result * result * base if bit == "1" else result * result)
             return result if p >= 0 else _ONE / result
-        if base.real() < 0 and (q == 2 or q % 2):  # the square root is imaginary, odd roots are real
+        # Odd roots are real. The square root of a constant is imaginary; that of a variable is outside its domain.
+        if base.real() < 0 and (q == 2 and not self.varies or q % 2 and q < 100):
             return self.power(_I if q == 2 else -_ONE, _Number(Fraction(p % 4))) * self.power(-base, exponent)
         return self.call(Decimal.sqrt, base) if (p, q) == (1, 2) else self.call(pow, base, exponent)
 
@@ -725,22 +895,28 @@ class _Parser:
         self.spend(4 if function is Decimal.sqrt else 20)
         return self.paid(_approximate(function, *arguments))
 
-    def atom(self) -> _Value:
+    def atom(self, call: bool = True) -> _Value:
         self.spend(1)
         self.depth += 1
         if not self.tokens or self.depth > _MAX_DEPTH:
             raise ValueError("cut short or nested too deeply")
-        value = self.begun_by(self.tokens.pop())
+        value = self.begun_by(self.tokens.pop(), call)
         self.depth -= 1
         return value
 
-    def begun_by(self, token: str) -> _Value:
+    def begun_by(self, token: str, call: bool) -> _Value:
         if _is_numeral(token):
             return self.paid(_numeral(token))
         if token in _CONSTANTS and self.peek() != "_":
             return _CONSTANTS[token]
         if _is_variable(token):
-            return _sample(token + (repr(self.atom()) if self.take("_") else ""), self.point)
+            name = token + (repr(self.atom(call=False)) if self.take("_") else "")
+            while self.take("'"):
+                name += "'"
+            if call and self.peek() == "(" and (token == "f" or name[-1] == "'" or self.at_arguments()):
+                name += repr(self.atom())  # an unknown function has an unrelated value for each argument
+            self.varies = True
+            return _sample(self.variables.setdefault(name, len(self.variables)), self.point, name in self.counters)
         if token in ("(", "[", "{"):
             items = self.separated(",")
             kind = token + (self.expect("}") if token == "{" else self.expect(")", "]"))
@@ -756,7 +932,8 @@ class _Parser:
             index = _number(self.atom()) if self.peek() == "[" else _Number(Fraction(3 if token == "∛" else 2))
             return self.power(_number(self.atom()), _ONE / index)
         if token in _FENCES:
-            x = _number(self.sum())
+            outer, self.in_bars = self.in_bars, token == "|"
+            x, self.in_bars = _number(self.sum()), outer
             self.expect(_FENCES[token])
             if token == "|":
                 return _Number(abs(x.real()), exact=x.exact)
@@ -770,8 +947,8 @@ class _Parser:
         raise ValueError(f"unknown token {token}")
 
     def function(self, name: str) -> _Number:
-        base = _number(self.atom()) if name == r"\log" and self.take("_") else None
-        exponent = _number(self.atom()) if self.take("^") else _ONE
+        base = _number(self.atom(call=False)) if name == r"\log" and self.take("_") else None
+        exponent = _number(self.atom(call=False)) if self.take("^") else _ONE
         if exponent == -_ONE and name in (r"\sin", r"\cos", r"\tan"):
             name, exponent = r"\arc" + name[1:], _ONE
         self.angles += 1
@@ -779,7 +956,7 @@ class _Parser:
             argument = _number(self.atom())
         else:  # \sin 2x is sin(2x)
             argument = _number(self.postfix())
-            while self.at_factor() and self.peek() != "(":
+            while self.at_factor() and self.peek() not in ("(", "|"):
                 argument = self.paid(argument * _number(self.postfix()))
         self.angles -= 1
         value = self.call(_REAL_FUNCTIONS[name], argument)
@@ -808,12 +985,40 @@ def _with_signs(tokens: list[str], signs: Sequence[str]) -> list[str]:
 # Comparison
 
 
+def _agree(ours: list[str], theirs: list[str]) -> bool:
+    """Whether two answers are the same wherever both have a value: ln(x^2) is 2 ln x."""
+    text = _spelling(ours + theirs)
+    varies = any(_is_variable(token) and token not in _CONSTANTS for token in ours + theirs)
+    rational = _FUNCTIONS.isdisjoint(ours + theirs) and not _re(r"[|!∛]|floor|ceil|sqrt|binom|\^ (?!\d+(?!\S))").search(
+        text
+    )
+    points = 1 if not varies else 3 if rational else len(_POINTS)
+    counts = _re(r"!|binom|\( - 1 \) \^|(?:floor|ceil) .*(?:/|frac).* \\r").search(text)  # as the n of ⌊n/2⌋ does
+    variables: dict[str, int] = {}
+    first, second = (_Parser(variables, "jklmnpqKMN" if counts else "") for _ in range(2))
+    agreed = 0
+    try:
+        for point in range(points):
+            a, b = first.reading(ours, point), second.reading(theirs, point)
+            if a is not None and b is not None:
+                if not _same_list(a, b):
+                    return False
+                agreed += 1
+            elif a is not None and "|" in ours or b is not None and "|" in theirs:  # ln|x| is written to reach further
+                return False
+    except (ValueError, ArithmeticError):
+        return False
+    return agreed >= min(points, 2)
+
+
 def _equal(a: _Value, b: _Value) -> bool:
     if isinstance(a, _Number) and isinstance(b, _Number):
         if a.exact and b.exact:
             return a == b
         return _close(a.re, b.re) and _close(a.im, b.im)
     if isinstance(a, _Group) and isinstance(b, _Group):
+        if a.kind == b.kind and a.kind in ("set", "and"):
+            return _matched(a.items, b.items, _same_item)
         return a.kind == b.kind and len(a.items) == len(b.items) and all(map(_equal, a.items, b.items))
     return a == b
 
@@ -825,15 +1030,17 @@ def _close(a: Fraction, b: Fraction) -> bool:
 
 
 def _same_item(answer: _Item, gold: _Item) -> bool:
-    if answer.unit and gold.unit and answer.unit != gold.unit:
+    shared = [ours == theirs for ours, theirs in zip(answer.unit, gold.unit, strict=True) if ours and theirs]
+    if any(answer.unit) and any(gold.unit) and not (shared and all(shared)):
         return False
-    if answer.unit == "%" != gold.unit and isinstance(gold.value, _Number) and 0 < gold.value.re < 1:
+    if answer.unit[1] == "%" != gold.unit[1] and isinstance(gold.value, _Number) and 0 < gold.value.re < 1:
         return _same_fraction(answer, gold)  # a bare 0.35 is 35%, not 0.35%
-    if gold.name == "=" or gold.name and answer.name not in ("", gold.name):
+    marks = answer.name[:1] + gold.name[:1]  # a label in words is no rival of a letter
+    if "=" in marks or len(marks) == 2 and marks.count('"') != 1 and answer.name != gold.name:
         # Equations are the same if terms were only moved. A multiple is not: problems ask for one normal form.
         if answer.difference is None or gold.difference is None:
             return False
-        turned = bool(answer.value or gold.value) and _equal(answer.difference, -gold.difference)
+        turned = not answer.name == gold.name == "=0" and _equal(answer.difference, -gold.difference)
         return turned or _equal(answer.difference, gold.difference)
     return _equal(answer.value, gold.value) or _same_fraction(answer, gold) or _same_fraction(gold, answer)
 
@@ -841,29 +1048,67 @@ def _same_item(answer: _Item, gold: _Item) -> bool:
 def _same_fraction(item: _Item, other: _Item) -> bool:
     """25% and 1:4 are also 1/4. Whole numbers are left out, or 500% would pass for both 500 and 5."""
     value, fraction = item.value, other.value
-    if other.unit or not isinstance(fraction, _Number) or fraction.re.denominator == 1:
+    if any(other.unit[:2]) or not isinstance(fraction, _Number) or fraction.re.denominator == 1:
         return False
-    if item.unit == "%":
+    if item.unit[1] == "%":
         return _equal(value, fraction * _Number(Fraction(100)))
     if isinstance(value, _Group) and value.kind == ":" and len(value.items) == 2 and value.items[1]:
         return _equal(value.items[0], fraction * _number(value.items[1]))
     return False
 
 
-def _same_list(answer: list[_Item], gold: list[_Item]) -> bool:
-    if len(answer) != len(gold):
-        named, single = (answer, gold) if len(gold) == 1 else (gold, answer)
-        if len(single) > 1 or len({item.name for item in named} - {""}) != len(named):
-            return False
-        ordered = sorted(named, key=lambda item: item.name)  # "y = 2, x = 3" is (3, 2)
-        return _equal(_Group("()", tuple(item.value for item in ordered)), single[0].value)
+def _matched(answer: Sequence[Any], gold: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
+    """Whether the two are the same in some order."""
     unmatched = list(answer)
     for item in gold:
-        match = next((i for i, candidate in enumerate(unmatched) if _same_item(candidate, item)), None)
+        match = next((i for i, candidate in enumerate(unmatched) if same(candidate, item)), None)
         if match is None:
             return False
         del unmatched[match]
-    return True
+    return not unmatched
+
+
+def _tag(item: _Item) -> str:
+    """What tells an item from the others of its solution: the x of "x = 3", or the cats of "3 cats"."""
+    return "" if item.name.startswith("=") else item.name or " ".join(item.unit).strip()
+
+
+def _solutions(items: list[_Item]) -> list[list[_Item]]:
+    """The items in the groups that hold together: "x = 1, y = 2 or x = 3, y = 4" has two, and so has "1, 2; 3, 4"."""
+    tags = set(map(_tag, items))
+    size = len(tags) if "" not in tags and tags else next((i for i, x in enumerate(items) if x.joint == ";"), 1)
+    groups = [items[start : start + size] for start in range(0, len(items), size or 1)]
+    whole = all(set(map(_tag, group)) == tags and all(x.joint != "or" for x in group[1:]) for group in groups)
+    return groups if whole else [[item] for item in items]
+
+
+def _same_solution(answer: list[_Item], gold: list[_Item]) -> bool:
+    if len(answer) == len(gold):
+        return _matched(answer, gold, lambda a, b: _same_item(a, b) and (len(gold) == 1 or _tag(a) == _tag(b)))
+    named, (single, *others) = sorted((answer, gold), key=len, reverse=True)
+    if others or not all(item.name for item in named):
+        return False
+    return _equal(_Group("()", tuple(item.value for item in _in_order(named, single.name))), single.value)
+
+
+def _in_order(items: list[_Item], names: str = "") -> list[_Item]:
+    """As a tuple would list them: "y = 2, x = 3" is (3, 2), unless the tuple has the `names` (y, x)."""
+    letters = all(_re(r"[a-zA-Z](?: _ \d)?").fullmatch(item.name) for item in items)
+    return sorted(items, key=lambda item: (names.find(item.name), item.name * letters))
+
+
+def _same_list(answer: list[_Item], gold: list[_Item]) -> bool:
+    if len(answer) == len(gold) and (len(gold) == 1 or any(item.value == "…" for item in gold)):
+        return all(map(_same_item, answer, gold))
+    if len(answer) == len(gold) and not (any(map(_tag, answer)) and any(map(_tag, gold))):
+        # Bare values go by their place beside x = 1, y = 2, but roots x_1, x_2 have no order.
+        stems = {_re(r" _ \d$").sub("", _tag(item)) for item in answer + gold} - {""}
+        if len(stems) > 1:
+            names = [item.name for item in answer + gold if item.name]
+            return len(set(names)) == len(names) and all(map(_same_item, _in_order(answer), _in_order(gold)))
+        if stems or not all(any(item.joint == ";" for item in items) for items in (answer, gold)):
+            return _matched(answer, gold, _same_item)
+    return _matched(_solutions(answer), _solutions(gold), _same_solution)
 
 
 def _is_written_integer(answer: str) -> bool:
