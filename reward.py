@@ -34,9 +34,11 @@ _re = cache(regex.compile)  # regex's own cache takes longer than most matches h
 # hedge it, and those that make another number of it.
 _DOUBT = r"""(?ix: n['’]t\b | \b(?: not|no|never|n?either|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
     |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|exclud\w+|eliminated|ruled|except|but|unless|if
-    |suppose|assum\w+|maybe|perhaps|possibly|than|twice|half[ ]of|at[ ](?:least|most) )\b )"""
+    |suppose|assum\w+|guess|maybe|perhaps|possibly|than|twice|(?:half|square|cube)[ ]of|at[ ](?:least|most) )\b )"""
+_VERB = r"(?:was|were|[cw]ould|should|must|can|does|has|seems|looks) "  # which begins a remark on what came before
 _ARITHMETIC = r"""(?ix: \b(?: half|halve[sd]|quarter|quarters[ ]of|thrice|(?:doubl|tripl|quadrupl)ed?|factorial|power
-    |root|reciprocal|inverse|inverted|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|tens|dozens|lakh|crore
+    |root|reciprocal|inverse|inverted|reversed|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|lakh|crore|score
+    |times[ ](?!an?\b|per|each|in\b)\w+|(?:two|three|four|five|sixe|seven|eight|nine|ten|dozen)s
     |eleven|twelve|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty)|(?:hundred|thousand|[mbtr]+illion)s?
     |(?:third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+(?:teen|tie|dred|sand|llion))th)(?:s|$|[ ]of) )\b )"""
 
@@ -92,8 +94,9 @@ def is_readable(gold: str) -> bool:
 _LAST_BOX = _re(r"(?r)\\(?:boxed|fbox)(?![a-zA-Z])")  # (?r) searches from the end
 _BRACE = _re(r"\\[\\{}]|[{}]")
 _MARKER = _re(
-    r"""(?irx) <answer> | \banswer (?: (?:\*{0,2}|\})[ ]?[:：] | [ ](?:is|should[ ]be|must[ ]be)\b:? ) | 答案[是为:：]
-    | final[ ]answer\*{0,2}\n | \#{4} (?=[ ]{0,4}[-$\\(.\d]) (?![ ]{0,4}\d{1,2}[.)][ ]\S)  # not a numbered heading"""
+    r"""(?irx) <answer> | \banswer (?: \*{0,2}[ ]?[:：] | \}[ ]?[:=] | [ ](?:is|should[ ]be|must[ ]be)\b:? )
+    | 答案[是为:：] | final[ ]answer\*{0,2}\n
+    | \#{4} (?=[ ]{0,4}[-$\\(.\d]) (?![ ]{0,4}\d{1,2}[.)][ ]\S)  # not a numbered heading"""
 )
 _NOT_TEXT = _re(r"<\|[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>|(?<![\d)])\*\*|\*\*(?![\d(])")
 _MATH = r"\$\$(?:[^$\n]|\n(?!\n))++\$\$|(?<!\\)\$(?:\\\$|[^$\n])++\$(?!\d)|\\\([^\n]{1,300}?\\\)|\\\[(?s:.{1,400}?)\\\]"
@@ -107,16 +110,17 @@ _TERM = r"""\d++(?:[.,:]\d++)*+ | \.\d++ | \\[a-zA-Z]++ | \\?[$%{}()\[\]] | [-+�
 _FORMULA = _re(rf"(?:{_MATH}|(?x:{_TERM}))(?: ?(?:{_MATH}|(?x:{_TERM})))*+")
 _BROKEN_OFF = _re(r"(?:[,:=+\-*/^_({\\]|\n\d+\.|\\(?!pi|infty|circ)[a-z]+)$")
 _DENIAL = _re(
-    rf"(?i)(?:{_DOUBT}|{_ARITHMETIC}|\b(?:below|above|under|over|almost|nearly|close|up(?= to)|multiple|divisible))"
-    r"(?: be| equal| to| of| by)* +$|\b(?:wrong|incorrect|false)\b[\w ]*$"
+    rf"(?i)(?:{_DOUBT}|{_ARITHMETIC}|\b(?:below|above|under|over|beyond|after|before|almost|nearly|close|far|multiple"
+    r"|divisible|factor))(?: be| equal| to| of| by| from)* +$|\b(?:wrong|incorrect|false)\b[\w ]*$"
 )
 _PREAMBLE = _re(
-    r"""(?x) ^(?: (?: indeed|therefore|thus|then|just|still|also|about|(?!near|unlike|hard|possib)[a-z]+ly|equal[ ]to
-    |given[ ]by|as[ ]follows:|a[ ]total[ ]of|the[ ](?:number|value|integer|fraction|point|pair|interval|set) ),?[ ] )+"""
+    r"^(?:(?:indeed|therefore|thus|then|just|still|also|about|(?!near|unlike|hard|possib)[a-z]+ly|equal to|given by"
+    r"|as follows:|a total of|the (?:number|value|integer|fraction|point|pair|interval|set)),? )+"
 )
 _LISTED = _re(  # all that may stand between the boxes of one list
-    r"""(?x) (?: \\(?:text[a-z]*|q?quad)\b | \\[][()\\ ,;] | [\s$*&{}] | (?P<joint>[-•,;]|\b(?:and|or)\b)
-    | \b(?:the|other|second|root|solution|m(?:ax|in)imum|value|is|also|maybe|perhaps)\b | \w+(?=[ }]+(?:and|or)\b) )*+"""
+    r"""(?x) (?: \\(?:text[a-z]*|q?quad)\b | \\[][()\\ ,;] | \n\d[.)] | [\s$*&{}] | \w+(?=[ }]+(?:and|or)\b)
+    | (?P<joint>[-•,;]|\b(?:and|or|as[ ]well[ ]as)\b) | (?:it|could|might|be|is|also|maybe|perhaps|possibly)\b
+    | (?<=and[ ]|or[ ]|,[ ])the[ ](?!answer|final|result|sum|total|product|correct)\w+(?:[ ]root|[ ]value)? )*+"""
 )
 _NAMED = _re(r"(?<=[$(\[,\n]\s*|[a-z]{2} |^)[a-zA-Z](?:_\{?\w+\}?)? *= *$")
 _ASSERTION = _re(r"(?i)(?:\b(?:is|are|be|equals|get)(?: indeed| equal to| exactly)?|:)\s*$")
@@ -234,13 +238,11 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"(?<=[^\\^_])\{ *\}", ""),
         (r"n['’]t\b", " not"),
         (r"(?:\.(?: ?\.)+|[…⋯]|\\[lc]?dots[bc]?\b|\betc\b|\band so on\b)", ",…,"),  # an entry of its list
-        (r"\\not *=", "≠"),
-        (
-            r"\b(?:np|numpy|math|sp|sympy)\.(?:log(10|2)|(log)\b)?",
-            lambda m: f"log_{m[1]} " if m[1] else "ln" * bool(m[2]),
-        ),
+        (r"\\not *(=|\\in\b)", lambda m: "≠" if m[1] == "=" else r"\notin"),
+        (r"[∛∜]", lambda m: r"\sqrt[3]" if m[0] == "∛" else r"\sqrt[4]"),
+        (r"\b(?:np|numpy|math|sp|sympy)\.(?:log(10|2)|(log)\b)?", lambda m: f"log_{m[1]} " if m[1] else m[2] and "ln"),
         (r"(?<=\d)\.(?= ?[-+*/),]|e-?\d)", ""),  # 2./7
-        (r"(?<=\d[ $]+)\((?:[A-Zx][- ]|\d+-)?([a-zA-Z][-a-zA-Z'’ /.]*)\^?([23]?)\)(?=[ $.]*$)", lambda m: _remark(m)),
+        (r"(?<=\d[ $]+)\((?:(?:[A-Zxo]|\d+)[-' ])?([-a-zA-Z'’ /.$%]+)\^?([23]?)\)(?=[ $.]*$)", lambda m: _remark(m)),
         (r"(?<=\\text\{ *)[A-Z]-(?=[a-z]{3})", ""),  # T-shirts
         (r"(?i)(?<=^|\{ ?)(?:the|an?) (?!and |or )(?=[a-z]{4})", ""),  # an opening article
         (r"(?i)\b(?:no (?:real )?solutions?|empty set)\b", "∅"),
@@ -254,7 +256,7 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
     ]
 ]
 _TOKEN = _re(
-    r"""(?x) \\(?:text(?:bf|it|rm|normal)?|mbox|mathrm|operatorname) \s*\{ (?P<prose>[^{}]*+) \}
+    r"""(?x) \\(?:text(?:bf|it|rm|normal)?|mbox|mathrm|operatorname) \s*\{ (?P<prose>(?:[^{}]|\{[^{}]*+\})*+) \}
     | (?P<grouped> (?<![\d.],?) [1-9]\d{0,2} (?:,\d{3})++ (?!,?\d) (?:\.\d++)? )
     | \d*+\.\d*+ \\(?:overline|bar|dot) (?:\{\d++\}|\d) | (?:\d*+\.\d++|\d++) (?:[eE][-+]?\d++)?
     | \\(?:begin|end) (?:\{array\}(?:\{[lcr]+\})? | \{(?:[pb]|small)?matrix\}) | \\mathbb\{R\}
@@ -262,8 +264,8 @@ _TOKEN = _re(
 )
 # Each entry is a token and then its other spellings.
 _SPELLINGS = r"""- − – minus negative ¦ + plus ¦ * \cdot \times \ast × · ⋅ multiplied ¦ / \div ÷ ⁄ divided ¦ ^ **
-    ¦ , 、 ¦ and 和 且 \land \wedge ¦ or 或 \lor \vee ¦ ∪ \cup ¦ = \in ∈ is are equals ¦ ≠ \ne \neq != ¦ ≈ \approx ¦ ≡ \equiv
-    ¦ < \lt ¦ > \gt ¦ ≤ \le \leq \leqq \leqslant <= ⩽ ≦ ¦ ≥ \ge \geq \geqq \geqslant >= ⩾ ≧ ¦ ± \pm ¦ ∓ \mp
+    ¦ , 、 ¦ and 和 且 \land \wedge ¦ or 或 \lor \vee ¦ ∪ \cup ¦ = \in ∈ is are equals ¦ ≠ \ne \neq != ¦ ≈ \approx
+    ¦ ≡ \equiv ¦ < \lt ¦ > \gt ¦ ≤ \le \leq \leqq \leqslant <= ⩽ ≦ ¦ ≥ \ge \geq \geqq \geqslant >= ⩾ ≧ ¦ ± \pm ¦ ∓ \mp
     ¦ % \% percent ¦ ° degree degrees ¦ π \pi pi ¦ ∞ \infty infty infinity inf ¦ ∅ \emptyset \varnothing ¦ ℝ \mathbb{R}
     ¦ \angle ∠ ¦ | \lvert \rvert \vert ¦ ( \langle ⟨ ¦ ) \rangle ⟩ ¦ \{ \lbrace ¦ \} \rbrace ¦ \sqrt √ sqrt ¦ \abs abs
     ¦ \lfloor ⌊ ¦ \rfloor ⌋ ¦ \lceil ⌈ ¦ \rceil ⌉ ¦ \frac \dfrac \tfrac \cfrac \over ¦ \binom \dbinom \tbinom \choose
@@ -275,8 +277,12 @@ _ALIASES |= {name[1:]: name for name in _FUNCTIONS}
 _ALIASES |= {word: str(n) for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}
 _SHORT_WORDS = set("no of to so sq the odd old ago all any are day yes toy boy egg age its off out not mph".split())
 _ENGLISH = _re(  # three letters around a vowel, or more that begin as a syllable does
-    r"[b-df-hj-np-tvw][aeiou][abdegilmnoprstuwxy]|(?=.{4})(?!.*(?:xy|yz|abc|uvw))"
+    r"[b-df-hj-np-tvwy][aeiou][abdegilmnoprstuwxy]|(?=.{4})(?!.*(?:xy|yz|abc|uvw))"
     r"(?:[b-wyz]|[bcfgps]l|[bcdfgptw]r|[cgprstw]h|[dst]w|s[ckmnpqt][hlr]?|[cst]hr|kn)?[aeiouy].*"
+)
+_CHOICE = _re(r"(?:option |choice )?(?|([A-E])()|\( ([A-E]|[a-e](?= \)(?:$| \d| \w\w))) \)(.*)|([A-E]) [).:](.*))")
+_NO_OPTION = _re(  # an option's text does not go on a formula, speak of the option, or name another
+    rf"^ (?:[+*/^_=!,]|or |and |{_VERB}|\((?!.*(?:,|\w\w\w)))|\b[A-E]\b|\( [a-e] \)|{_DOUBT}"
 )
 _JOINTS = {",", ";", "and", "or", "∪"}
 _GREEK = {"\\" + name for name in "alpha beta gamma delta theta lambda mu rho sigma tau phi varphi omega".split()}
@@ -284,6 +290,8 @@ _OPENERS, _CLOSERS = {"(", "[", "{", r"\{", r"\begin"}, {")", "]", "}", r"\}", r
 
 
 def _tokenize(text: str) -> list[str]:
+    if text.isascii() and text.isdecimal() and len(text) <= _MAX_CHARS:  # most answers, and no rewrite applies
+        return [text]
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     if len(text) > _MAX_CHARS:  # the rewrites made it too long: one unknown token, which equals only itself
@@ -296,7 +304,8 @@ def _tokenize(text: str) -> list[str]:
 
 def _remark(match: regex.Match) -> str:
     """The brackets of "17 (pull-ups)" hold prose, and those of "17 (x-y)" do not."""
-    if not any(_is_word(word) or word in _UNITS for word in _re(r"\w+").findall(match[1]) if word not in _ALIASES):
+    words = (word for word in _re(r"\w+").findall(match[1]) if word not in _ALIASES)
+    if match[1] not in "$%" and not any(_is_word(word) or word in _UNITS for word in words):
         return match[0]
     return "\\text{" + match[1].replace(" and ", " ") + "}" + (match[2] and "^" + match[2])
 
@@ -321,25 +330,23 @@ def _scan(text: str, prose: bool) -> Iterator[str]:
             yield token
         elif len(token) == 1 and token.isascii():  # a letter in prose is a variable, unless it may be a unit
             yield _Word(token) if after_word or prose and token in "mgshJKLNVW" else token
-        elif prose or after_word or _is_word(token, text[: match.start()][-1:].isdecimal()):
+        elif prose or after_word or _is_word(token, text[: match.start()]):
             after_word = True
             yield _Word(token.lower())
         else:
             yield from token
 
 
-def _is_word(letters: str, after_digit: bool = False) -> bool:
+def _is_word(letters: str, before: str = "") -> bool:
     """Tell words from products such as "xy" and "mgh". Were "east" a product, "seat" would equal it."""
-    if (
-        not letters.isascii()
-        or letters.lower() in _SHORT_WORDS
-        or len(letters) > 1
-        and _stem(letters.lower()) in _UNITS
-    ):
+    lower = letters.lower()
+    if lower == "mg":  # a dose after a numeral, and otherwise a weight
+        return letters == lower and bool(_re(r"\d $").search(before))
+    if not letters.isascii() or lower in _SHORT_WORDS or len(letters) > 1 and _stem(lower) in _UNITS:
         return True
-    if len(letters) == 3 and (after_digit or letters.isupper()) or not (letters[1:].islower() or letters.isupper()):
-        return letters[:-1].isupper() and letters[-1] == "s"  # DVDs
-    return bool(_ENGLISH.fullmatch(letters.lower()))
+    if len(letters) == 3 and before[-1:].isdecimal() or not _re(r".[a-z]+|[A-Z]{4,}").fullmatch(letters):
+        return bool(_re(r"[A-Z]{2,}s").fullmatch(letters))  # DVDs
+    return bool(_ENGLISH.fullmatch(lower))
 
 
 def _stem(word: str) -> str:
@@ -360,13 +367,10 @@ def _spelling(tokens: list[str]) -> str:
 
 
 def _choice(tokens: list[str]) -> tuple[str, list[str]] | None:
-    """The letter and the text of "C", "option C" or "(C) its text", unless that goes on a formula or takes it back."""
-    text = _re(r"(?: = (?:the )?(?:correct|right|answer)(?: answer| choice| option)?)$").sub("", " ".join(tokens))
-    match = _re(r"(?:option |choice )?(?|([A-E])()|\( ([A-E]|[a-e](?= \)(?:$| \d| \w\w))) \)(.*)|([A-E]) [).:](.*))")
-    found = match.fullmatch(text)
-    if not found or _re(rf"^ (?:[+*/^_=!,]|or |and |\((?!.*(?:,|\w{{3}})))|\b[A-E]\b|\( [a-e] \)|{_DOUBT}").search(
-        found[2]
-    ):
+    """The letter and the text of "C", "option C" or "(C) its text"."""
+    text = _re(r" = (?:the )?(?:correct|right|answer)(?: answer| choice| option)?$").sub("", " ".join(tokens))
+    found = _CHOICE.fullmatch(text)
+    if not found or _NO_OPTION.search(found[2]):
         return None
     return found[1].upper(), tokens[len(text[: found.start(2)].split()) :] if found[2] else []
 
@@ -507,7 +511,7 @@ def _count(x: _Number) -> int:
 
 # Each sample point is a size, and a mask of the variables that are negative: any two of the first four meet in every
 # pair of signs. Size 0 stands for the whole numbers 2 to 9, in an order of each variable's own.
-_POINTS = [(5, 0), (5, 15), (0.3, 5), (0.3, 0), (0.3, 0), (2, 0), (9, 10), (9, 3), (40, 12), *[(0, 0)] * 8]
+_POINTS = [(5, 0), (5, 15), (0.3, 5), (0.3, 0), (0.01, 0), (2, 0), (9, 10), (9, 3), (40, 12), *[(0, 0)] * 8]
 _POINTS += [(300, 0), (10**8, 0), (10**5, 15)]
 
 
@@ -552,20 +556,21 @@ class _Item:
 _UNIT_NAMES = r"""\$ dollar usd | ¢ cent | € euro | £ | ¥ yen yuan | % | ° deg | rad radian | am | pm | unit
     | mm millimeter | cm centimeter centimetre | m meter metre | km kilometer kilometre | in inch | ft foot feet
     | yd yard | mi mile | mg milligram | g gram | kg kilogram | lb pound | oz ounce | ml mL milliliter | L liter litre
-    | gal gallon | s sec second | min minute | h hr hour | day | week | month | yr year | N newton | J joule | W watt"""
+    | gal gallon | s sec second | min minute | h hr hour | day | week | month | yr year | N newton | J joule | W watt
+    | V volt | K kelvin | qt quart"""
 _UNITS = {_stem(name): names.split()[0] for names in _UNIT_NAMES.split("|") for name in names.split()}
 _MONEY = {r"\$", "¢", "€", "£", "¥"}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "万": 10**4, "亿": 10**8}
-_FILLERS = set("the a an of to in so thus hence therefore each total altogether due value answer result it".split())
+_FILLERS = set("the a an of to so thus hence therefore each total altogether due value answer result it".split())
 _UNIT = _re(
-    r"""(?x) (?P<per>(?:/|per|an?|each)[ ])? (?:(?P<power>sq|square|cubic)[ ](?:\.[ ])?)? (?!in[ ]\p{L}{3})(?P<word>\p{L}++|[%°])
-    (?:[ ](?P<power>squared|cubed|\^[ ][23]\b)|[ ]\^[ ]\{[ ](?P<per>-)[ ](?P<power>[123])[ ]\})? | in[ ] | [ .()*]"""
+    r"""(?x) in[ ](?=\p{L}) | [ .()*] | (?P<per>(?:/|per|an?|each)[ ])? (?:(?P<power>sq|square|cubic)[ ](?:\.[ ])?)?
+    (?P<word>\p{L}++|[%°]) (?:[ ](?P<power>squared|cubed|\^[ ][23]\b)|[ ]\^[ ]\{[ ](?P<per>-)[ ](?P<power>\d)[ ]\})?"""
 )
 _CONSTANTS: dict[str, _Value] = {"π": _PI, "e": _E, "i": _I, "∞": "∞", "…": "…", "∅": _Group("set", ())}
 _CONSTANTS["ℝ"] = _Group("()", ("-∞", "∞"))
 _RELATIONS = ("=", "≈", "≠", "<", "≤", ">", "≥")
 _FENCES = {"|": "|", r"\lfloor": r"\rfloor", r"\lceil": r"\rceil"}
-_STARTERS = {"(", "[", "{", "π", r"\frac", r"\binom", r"\sqrt", "∛", r"\lfloor", r"\lceil", r"\begin"}
+_STARTERS = {"(", "[", "{", "π", r"\frac", r"\binom", r"\sqrt", r"\lfloor", r"\lceil", r"\begin"}
 
 
 def _number(value: _Value) -> _Number:
@@ -575,7 +580,7 @@ def _number(value: _Value) -> _Number:
 
 
 def _strip_unit(tokens: list[str]) -> tuple[list[str], _Unit]:
-    """Split "$15 profit", "15 cm^2", "25%" or "204_5" into quantity and unit. Words that may do harm are not split off."""
+    """Split "$15 profit", "15 cm^2", "25%" or "204_5" into quantity and unit, unless its words may do harm."""
     money = "".join(sorted(_MONEY.intersection(tokens)))
     tokens = [token for token in tokens if token not in _MONEY]
     if base := _re(r"(\d+) (?:_|\(? ?base) \(? ?(\d+)(?: \))?").fullmatch(_spelling(tokens)):
@@ -585,20 +590,20 @@ def _strip_unit(tokens: list[str]) -> tuple[list[str], _Unit]:
         start -= 1
     tail = _spelling(tokens[start:]).replace("mph", "mi / h").replace("kph", "km / h")
     parts = list(_UNIT.finditer(tail))
-    harmful = _re(rf"{_DOUBT}|{_ARITHMETIC}|^(?:squared|cubed)\b|π").search(tail) or any(
-        map(_is_variable, tokens[start:])
-    )
-    if start == 0 or harmful or "".join(part[0] for part in parts) != tail:
+    harmful = _re(rf"{_DOUBT}|{_ARITHMETIC}|^(?:squared|cubed|{_VERB})|π").search(tail)
+    if start == 0 or harmful or any(map(_is_variable, tokens[start:])) or "".join(part[0] for part in parts) != tail:
         return tokens, (money, "", "")
-    measure, words = [], []
+    measure = words = ""
     for part in (part for part in parts if part["word"] and part["word"] not in _FILLERS):
         power = {"s": "2", "c": "3"}.get((part["power"] or "1")[0], (part["power"] or "1")[-1])
         known, exponent = _UNITS.get(_stem(part["word"])), ("^" + "-" * bool(part["per"]) + power).removesuffix("^1")
         if known in _MONEY:
             money += known * (known != money)
+        elif known:
+            measure += f"{known}{exponent} "
         else:
-            (measure if known else words).append((known or _stem(part["word"])) + exponent)
-    return tokens[:start], (money, " ".join(measure), " ".join(words))
+            words += f"{_stem(part['word'])}{exponent} "
+    return tokens[:start], (money, measure.strip(), words.strip())
 
 
 def _name(left: list[str], right: list[str], readable: bool) -> str:
@@ -607,21 +612,19 @@ def _name(left: list[str], right: list[str], readable: bool) -> str:
     if _re(_DOUBT).search(text):
         raise ValueError("the value is denied")
     if not left or isinstance(left[0], _Word):
-        words = [token[:3] for token in left if isinstance(token, _Word) and token not in _FILLERS]  # max is maximum
+        words = [token.removesuffix("imum") for token in left if isinstance(token, _Word) and token not in _FILLERS]
         symbols = [token for token in left if not isinstance(token, _Word)]
         name = _name(symbols, right, any(map(_is_variable, symbols))) if symbols else ""
         return '"' + " ".join([*words, name]) if words and not name.startswith("=") else name
     # Subscripts, primes and arguments belong to a name, and AB^2, |AB| or dx is as good as one letter.
-    shape = _re(r" _ (?:(\{(?:[^{}]|(?1))*+\})|\S+)| '|(?<=[A-Z|]) \^ 2").sub("", text)
+    shape = _re(r" _ (?:(\{(?:[^{}]|(?1))*+\})|\S+)| '|(?<=[A-Z|]) \^ 2|(?<=sin|cos|tan) 2").sub("", text)
     shape = _re(r"(?<=\b[fghA-Z]) (\((?:[^()]|(?1))*+\))|(?<=(?<!\\)\b\p{L}) \([^-+()]*\)| [{}]|^\{ ").sub("", shape)
     shape = _re(r"\| [A-Z ]+\||\b[A-Z](?: [A-Z])*\b|\bd [a-z]\b").sub("A", shape)
     named = _re(r"(\\?\p{L}+)(?: [:/] (?1))*|\\frac (?1) (?1)|\( (?1)(?: , (?1))+ \)").fullmatch(shape)
     # Problems ask for m + n or tan θ, but an x, a coefficient or a right side of 0 marks what is still to be solved.
-    asked = (
-        right != ["0"] and not any(map(_is_variable, right)) and not _re(r"[\d|!^]|\b[xyzt]\b|sqrt|l[no]").search(shape)
-    )
-    notation = not readable and _re(r"\p{L}").search(shape) and len(_split(left, ("+", "-"))[0]) == 1  # a sum, a limit
-    if named or asked or notation:
+    unsolved = right == ["0"] or any(map(_is_variable, right)) or _re(r"^-|[\d|!^]|\b[xyzt]\b|sqrt|l[no]").search(shape)
+    notation = not readable and _re(r"[\p{L}%]").search(shape) and not _split(left, ("+", "-"))[1]  # such as a limit
+    if named or notation or not unsolved:
         return _re(r"(?<=^\p{L}) \( [a-z](?: , [a-z])* \)$").sub("", text)  # M(n) is M
     return "=0" if right == ["0"] else "="
 
@@ -658,22 +661,20 @@ class _Parser:
     def __init__(self, variables: dict[str, int], counters: str) -> None:
         self.variables = variables  # numbered as they are met, by both answers together
         self.counters = counters  # the letters that are whole at every point
-        self.identities: dict[
-            str, bool
-        ] = {}  # as found at the first point, since 2x = 8 holds by chance at a whole one
+        self.identities: dict[str, bool] = {}  # settled at the first point: 2x = 8 holds by chance at a whole one
         self.point = self.work = self.depth = 0
         self.source: list[str] = []
         self.tokens: list[str] = []  # those of `source` still to read, the next one last
         self.angles = 0  # functions now open; only inside one does a degree sign change the value
         self.in_bars = self.varies = False  # whether a "|" is open; whether a variable has been read
 
-    def reading(self, tokens: list[str], point: int) -> list[_Item] | None:
+    def reading(self, tokens: list[str], point: int, domain: bool) -> list[_Item] | None:
         """The items at a sample point, if it has any. A set that stands alone or in a union gives its members."""
         self.point = point
         try:
             items = self.items(tokens, 0)
-        except ArithmeticError:
-            return None
+        except ArithmeticError as error:
+            return [_Item("undefined")] if domain and isinstance(error, InvalidOperation) else None
         flat: list[_Item] = []
         for item in items:
             if isinstance(item.value, _Group) and item.value.kind == "set" and (len(items) == 1 or "∪" in tokens):
@@ -735,9 +736,8 @@ class _Parser:
                 continue
             name = _name(side, quantity, value is not None)
             difference = value - item.value if isinstance(value, _Number) and isinstance(item.value, _Number) else None
-            if name.startswith("=") and self.identities.setdefault(
-                " ".join(side), difference is not None and not difference
-            ):
+            holds = value is not None and _equal(value, item.value)
+            if name.startswith("=") and self.identities.setdefault(" ".join(side), holds):
                 continue
             if item.name != "=0":  # "y = x^2 - 1 = 0" is not solved by its y
                 item = replace(item, name=name, difference=difference)
@@ -745,9 +745,7 @@ class _Parser:
 
     def condition(self, sides: list[list[str]], relations: list[str]) -> _Item:
         """Bounds on one variable are an interval with its name. Any other chain is compared side by side."""
-        unknown = [
-            bool(_re(r"\S+(?: _ \S+| \( \S+ \))?").fullmatch(_spelling(s))) and _is_variable(s[0]) for s in sides
-        ]
+        unknown = [bool(_re(r"\S+(?: _ \S+)?").fullmatch(_spelling(side))) and _is_variable(side[0]) for side in sides]
         if set(relations) <= {">", "≥", "="} or relations == ["≠"] and (unknown[1], sides[0]) > (unknown[0], sides[1]):
             sides, unknown = sides[::-1], unknown[::-1]
             relations = [{">": "<", "≥": "≤"}.get(relation, relation) for relation in reversed(relations)]
@@ -913,7 +911,8 @@ class _Parser:
             name = token + (repr(self.atom(call=False)) if self.take("_") else "")
             while self.take("'"):
                 name += "'"
-            if call and self.peek() == "(" and (token == "f" or name[-1] == "'" or self.at_arguments()):
+            function = token == "f" or name[-1] == "'" or token in "gh" and "x" in self.tokens[-3:]
+            if call and self.peek() == "(" and (function or self.at_arguments()):
                 name += repr(self.atom())  # an unknown function has an unrelated value for each argument
             self.varies = True
             return _sample(self.variables.setdefault(name, len(self.variables)), self.point, name in self.counters)
@@ -928,8 +927,8 @@ class _Parser:
         if token == r"\binom":
             self.spend(20)
             return self.paid(_Number(Fraction(math.comb(_count(_number(self.atom())), _count(_number(self.atom()))))))
-        if token in (r"\sqrt", "∛"):
-            index = _number(self.atom()) if self.peek() == "[" else _Number(Fraction(3 if token == "∛" else 2))
+        if token == r"\sqrt":
+            index = _number(self.atom()) if self.peek() == "[" else _Number(Fraction(2))
             return self.power(_number(self.atom()), _ONE / index)
         if token in _FENCES:
             outer, self.in_bars = self.in_bars, token == "|"
@@ -989,26 +988,18 @@ def _agree(ours: list[str], theirs: list[str]) -> bool:
     """Whether two answers are the same wherever both have a value: ln(x^2) is 2 ln x."""
     text = _spelling(ours + theirs)
     varies = any(_is_variable(token) and token not in _CONSTANTS for token in ours + theirs)
-    rational = _FUNCTIONS.isdisjoint(ours + theirs) and not _re(r"[|!∛]|floor|ceil|sqrt|binom|\^ (?!\d+(?!\S))").search(
-        text
-    )
-    points = 1 if not varies else 3 if rational else len(_POINTS)
+    tame = _FUNCTIONS.isdisjoint(ours + theirs) and not _re(r"[|!]|floor|ceil|sqrt|binom|\^ (?!\d+(?!\S))").search(text)
+    points = 1 if not varies else 3 if tame else len(_POINTS)  # a rational function has no corners to look into
     counts = _re(r"!|binom|\( - 1 \) \^|(?:floor|ceil) .*(?:/|frac).* \\r").search(text)  # as the n of ⌊n/2⌋ does
     variables: dict[str, int] = {}
     first, second = (_Parser(variables, "jklmnpqKMN" if counts else "") for _ in range(2))
-    agreed = 0
+    domain = varies and "|" in text  # then the domain counts too: ln|x| is written to have a value where ln x has none
+    readings = ((first.reading(ours, point, domain), second.reading(theirs, point, domain)) for point in range(points))
+    verdicts = (_same_list(a, b) for a, b in readings if a is not None and b is not None)
     try:
-        for point in range(points):
-            a, b = first.reading(ours, point), second.reading(theirs, point)
-            if a is not None and b is not None:
-                if not _same_list(a, b):
-                    return False
-                agreed += 1
-            elif a is not None and "|" in ours or b is not None and "|" in theirs:  # ln|x| is written to reach further
-                return False
+        return next(verdicts, False) and all(verdicts)
     except (ValueError, ArithmeticError):
         return False
-    return agreed >= min(points, 2)
 
 
 def _equal(a: _Value, b: _Value) -> bool:
@@ -1076,10 +1067,10 @@ def _tag(item: _Item) -> str:
 def _solutions(items: list[_Item]) -> list[list[_Item]]:
     """The items in the groups that hold together: "x = 1, y = 2 or x = 3, y = 4" has two, and so has "1, 2; 3, 4"."""
     tags = set(map(_tag, items))
-    size = len(tags) if "" not in tags and tags else next((i for i, x in enumerate(items) if x.joint == ";"), 1)
-    groups = [items[start : start + size] for start in range(0, len(items), size or 1)]
+    size = len(tags) if len(tags) > 1 else next((i for i, item in enumerate(items) if i and item.joint == ";"), 1)
+    groups = [items[start : start + size] for start in range(0, len(items), size)]
     whole = all(set(map(_tag, group)) == tags and all(x.joint != "or" for x in group[1:]) for group in groups)
-    return groups if whole else [[item] for item in items]
+    return groups if whole and (len(tags) == 1 or "" not in tags) else [[item] for item in items]
 
 
 def _same_solution(answer: list[_Item], gold: list[_Item]) -> bool:
@@ -1100,14 +1091,13 @@ def _in_order(items: list[_Item], names: str = "") -> list[_Item]:
 def _same_list(answer: list[_Item], gold: list[_Item]) -> bool:
     if len(answer) == len(gold) and (len(gold) == 1 or any(item.value == "…" for item in gold)):
         return all(map(_same_item, answer, gold))
-    if len(answer) == len(gold) and not (any(map(_tag, answer)) and any(map(_tag, gold))):
-        # Bare values go by their place beside x = 1, y = 2, but roots x_1, x_2 have no order.
-        stems = {_re(r" _ \d$").sub("", _tag(item)) for item in answer + gold} - {""}
-        if len(stems) > 1:
-            names = [item.name for item in answer + gold if item.name]
-            return len(set(names)) == len(names) and all(map(_same_item, _in_order(answer), _in_order(gold)))
-        if stems or not all(any(item.joint == ";" for item in items) for items in (answer, gold)):
-            return _matched(answer, gold, _same_item)
+    ours, theirs = ({_tag(item) for item in items} - {""} for items in (answer, gold))
+    stems = {_re(r" _ \d$").sub("", tag) for tag in ours | theirs}
+    if len(answer) == len(gold) and len(stems) == 1 and len(ours) != len(theirs):  # roots x_1, x_2 have no order
+        return _matched([x if x.name[:1] == "=" else replace(x, name="") for x in answer], gold, _same_item)
+    if len(answer) == len(gold) and stems and not (ours and theirs):  # beside x = 1, y = 2, bare values go by place
+        names = [item.name for item in answer + gold if item.name]
+        return len(set(names)) == len(names) and all(map(_same_item, _in_order(answer), _in_order(gold)))
     return _matched(_solutions(answer), _solutions(gold), _same_solution)
 
 

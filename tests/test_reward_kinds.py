@@ -1,6 +1,7 @@
 """Kinds of answer that a verifier easily gets wrong, as listed cases and as a property."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,75 @@ def reported_cases():
 def test_cases(response, gold, correct):
     assert is_correct(response, gold) == correct
     assert correct or not is_correct(response, gold, strict=False)
+
+
+# A form is a list of slots, a slot a list of meanings, and a meaning a list of its spellings.
+SIGN = [["", "+"], ["-", "−"]]
+PLUS = [["+", " + "], ["-", " − "]]
+LESS = [["<", r" \lt "], [r" \le ", r" \leq ", "≤", "<="]]
+LEFT = [["(", r"\left("], ["[", r"\left["]]
+RIGHT = [[")", r"\right)"], ["]", r"\right]"]]
+COMMA = [[", ", r",\ ", r" \text{ and } "]]
+UNIT = [
+    [r"\text{ cm}", " cm", r"\,\mathrm{cm}", r"\text{ centimeters}"],
+    [r"\text{ cm}^2", r"\text{ square centimeters}", r"\mbox{ cm}^{2}"],
+    [r"\text{ km/h}", r"\text{ kilometers per hour}"],
+    [r"\text{ km/s}", r"\,\mathrm{km\,s^{-1}}"],
+    [r"\text{ weeks}", " weeks"],
+    [r"\text{ years}", r"\text{ yr}"],
+]
+WORD = [[rf"\text{{ {word}}}", f" {word}", rf"\textbf{{ {word.title()}}}"] for word in ("north", "south", "profit")]
+
+
+def fixed(*spellings):
+    return [list(spellings)]
+
+
+def forms(rng):
+    u, v, w = rng.sample("abcmnprtxyz", 3)
+    name = [[letter, f" {letter} "] for letter in (u, v)]
+    other = [[w], [w + "_1", w + "_{1}", w + "₁"]]
+    a, b, c, d = (
+        [[str(k), f"{k}.0", rf"\frac{{{2 * k}}}{{2}}", rf"\sqrt{{{k * k}}}"] for k in (n, n + 1)]
+        for n in sorted(rng.sample(range(2, 99, 2), 4))
+    )
+    wrapped = [
+        [rf" \cdot {u}", f"*{u}"],
+        [f"|{u}|", rf"\left|-{u}\right|", rf"\sqrt{{{u}^2}}"],
+        [rf"\lfloor {u} \rfloor", f"⌊{u}⌋"],
+        [rf"\lceil {u} \rceil", f"⌈{u}⌉"],
+        [rf"\ln {u}", rf"\ln({u})"],
+        [rf"\sqrt[4]{{{u}}}", f"{u}^{{1/4}}"],
+        [f"(-1)^{{{u}+{v}}}", f"(-1)^{u}(-1)^{v}"],
+    ]
+    nesting = [[r"\{1,2\},3", r"3,\{2,1\}"], [r"1,\{2,3\}", r"\{3,2\},1"], ["1,2,3", "3,2,1"], ["(1,2),3", "3,(1,2)"]]
+    equals, inside = fixed("=", " = "), fixed(", ", r",\,")
+    return [
+        [SIGN, a, UNIT, WORD],
+        [name, equals, SIGN, a, COMMA, other, equals, SIGN, b],
+        [LEFT, SIGN, a, inside, b, RIGHT, fixed(r"\cup", "∪"), LEFT, c, inside, d, RIGHT],
+        [SIGN, a, LESS, name, LESS, b],
+        [name, [*LESS, [r" \ne ", r" \neq ", "≠"], [">", r" \gt "]], SIGN, a],
+        [fixed(u), LESS, b, [[r"\text{ and }", " and "], [r"\text{ or }", " or "]], a, LESS, fixed(u)],
+        [SIGN, a, wrapped, PLUS, other],
+        [a, fixed("(", r"\left("), name, PLUS, b, [[f"){w}", rf") \cdot {w}"], [f"{w})", rf" \cdot {w})"]]],
+        [fixed(r"\{", r"\left\{"), nesting, inside, SIGN, d, fixed(r"\}", r"\right\}")],
+        [a, inside, b, inside, c, [["", "."], [r", \ldots", ", ...", r",\dots"]]],
+    ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_new_spelling_is_paid_and_a_new_meaning_is_not(seed):
+    rng = random.Random(seed)
+
+    def spell(meanings):
+        return "".join(rng.choice(spellings) for spellings in meanings)
+
+    for form in forms(rng):
+        meanings = [rng.choice(slot) for slot in form]
+        gold, frame = spell(meanings), rng.choice([r"So $\boxed{@}$.", r"\[\boxed{\text{Answer: } @}\]"])
+        assert is_correct(frame.replace("@", answer := spell(meanings)), gold), (answer, gold)
+        for at, slot in enumerate(form):
+            if others := [meaning for meaning in slot if meaning != meanings[at]]:
+                answer = spell([*meanings[:at], rng.choice(others), *meanings[at + 1 :]])
+                assert not is_correct(frame.replace("@", answer), gold), (answer, gold)
