@@ -34,12 +34,13 @@ _re = cache(regex.compile)  # regex's own cache takes longer than most matches h
 # hedge it, and those that make another number of it.
 _DOUBT = r"""(?ix: n['’]t\b | \b(?: not|no|never|n?either|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
     |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|exclud\w+|eliminated|ruled|except|but|unless|if
-    |suppose|assum\w+|guess|maybe|perhaps|possibly|than|twice|(?:half|square|cube)[ ]of|at[ ](?:least|most) )\b )"""
+    |nobody|suppose|assum\w+|guess|extraneous|bound|maybe|perhaps|possibly|than|at[ ](?:least|most)
+    |twice|(?:double|triple|half)[ ]the|(?:half|square|cube)[ ]of )\b )"""
 _VERB = r"(?:was|were|[cw]ould|should|must|can|does|has|seems|looks) "  # which begins a remark on what came before
 _ARITHMETIC = r"""(?ix: \b(?: half|halve[sd]|quarter|quarters[ ]of|thrice|(?:doubl|tripl|quadrupl)ed?|factorial|power
     |root|reciprocal|inverse|inverted|reversed|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|lakh|crore|score
     |times[ ](?!an?\b|per|each|in\b)\w+|(?:two|three|four|five|sixe|seven|eight|nine|ten|dozen)s
-    |eleven|twelve|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty)|(?:hundred|thousand|[mbtr]+illion)s?
+    |eleven|twelve|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty)|(?:hundred|thousand|\w+illion)s?
     |(?:third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+(?:teen|tie|dred|sand|llion))th)(?:s|$|[ ]of) )\b )"""
 
 
@@ -81,12 +82,17 @@ def same_answer(answer: str, gold: str) -> bool:
         ours, theirs = chosen[1], option[1]
     elif _JOINTS.isdisjoint(ours) != _JOINTS.isdisjoint(theirs):  # beside a list, 45,135 is a list too
         ours, theirs = (_tokenize(_re(r",(?=[1-9])").sub(", ", text)) for text in (answer, gold))
+    for word, letters in ((ours, theirs), (theirs, ours)):  # outside \text, "Amy" is read as a product
+        if len(word) == 1 and isinstance(word[0], _Word) and word[0].title() == "".join(letters) != word[0].upper():
+            return True
     return _spelling(ours) == _spelling(theirs) or _agree(ours, theirs)
 
 
 def is_readable(gold: str) -> bool:
     """Whether `gold` can be read as a value. If not, only an answer spelled like it is ever accepted."""
-    return len(gold) <= _MAX_CHARS and bool(_choice(tokens := _tokenize(gold)) or _agree(tokens, tokens))
+    if len(gold) > _MAX_CHARS:
+        return False
+    return gold.isdecimal() or bool(_choice(tokens := _tokenize(gold))) or _agree(tokens, tokens)
 
 
 # Extraction
@@ -114,8 +120,8 @@ _DENIAL = _re(
     r"|divisible|factor))(?: be| equal| to| of| by| from)* +$|\b(?:wrong|incorrect|false)\b[\w ]*$"
 )
 _PREAMBLE = _re(
-    r"^(?:(?:indeed|therefore|thus|then|just|still|also|about|(?!near|unlike|hard|possib)[a-z]+ly|equal to|given by"
-    r"|as follows:|a total of|the (?:number|value|integer|fraction|point|pair|interval|set)),? )+"
+    r"^(?:, )?(?:(?:indeed|therefore|thus|then|just|still|also|about|(?!near|unlike|hard|possib)[a-z]+ly|equal to"
+    r"|given by|as follows:|a total of|the (?:number|value|integer|fraction|point|pair|interval|set)),? )+"
 )
 _LISTED = _re(  # all that may stand between the boxes of one list
     r"""(?x) (?: \\(?:text[a-z]*|q?quad)\b | \\[][()\\ ,;] | \n\d[.)] | [\s$*&{}] | \w+(?=[ }]+(?:and|or)\b)
@@ -237,13 +243,15 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"(?i)(?<=^\W*(?:\\[a-z]+\{ *)?)(?:the |final |correct )*answer\b(?:([ }]*)(?:is\b|[:=]))*", r"\1"),
         (r"(?<=[^\\^_])\{ *\}", ""),
         (r"n['’]t\b", " not"),
-        (r"(?:\.(?: ?\.)+|[…⋯]|\\[lc]?dots[bc]?\b|\betc\b|\band so on\b)", ",…,"),  # an entry of its list
+        (r"\.(?: ?\.)+|⋯|\\[lc]?dots[bc]?\b|\betc\b|\band so on\b", "…"),
+        (r"(?<!(?:[-+*]|\\cdot|\\times) *)…", ",…,"),  # an entry of its list
         (r"\\not *(=|\\in\b)", lambda m: "≠" if m[1] == "=" else r"\notin"),
         (r"[∛∜]", lambda m: r"\sqrt[3]" if m[0] == "∛" else r"\sqrt[4]"),
         (r"\b(?:np|numpy|math|sp|sympy)\.(?:log(10|2)|(log)\b)?", lambda m: f"log_{m[1]} " if m[1] else m[2] and "ln"),
         (r"(?<=\d)\.(?= ?[-+*/),]|e-?\d)", ""),  # 2./7
-        (r"(?<=\d[ $]+)\((?:(?:[A-Zxo]|\d+)[-' ])?([-a-zA-Z'’ /.$%]+)\^?([23]?)\)(?=[ $.]*$)", lambda m: _remark(m)),
-        (r"(?<=\\text\{ *)[A-Z]-(?=[a-z]{3})", ""),  # T-shirts
+        (r"(?<=\d[ $]+)\((?:(?:\w|\d+)[-' ])?([-a-zA-Z'’ /.$%]+)\^?([23]?)\)(?=[ $.]*$)", lambda m: _remark(m)),
+        (r"(?<=\\text\{ *)(?:[A-Z]-|o')(?=[a-z]{3})", ""),  # T-shirts, o'clock
+        (r"\\mathbf\{ *(\([A-E]\)) *\}", r"\1"),
         (r"(?i)(?<=^|\{ ?)(?:the|an?) (?!and |or )(?=[a-z]{4})", ""),  # an opening article
         (r"(?i)\b(?:no (?:real )?solutions?|empty set)\b", "∅"),
         (r"(?i)\ball real numbers\b", "ℝ"),
@@ -280,7 +288,9 @@ _ENGLISH = _re(  # three letters around a vowel, or more that begin as a syllabl
     r"[b-df-hj-np-tvwy][aeiou][abdegilmnoprstuwxy]|(?=.{4})(?!.*(?:xy|yz|abc|uvw))"
     r"(?:[b-wyz]|[bcfgps]l|[bcdfgptw]r|[cgprstw]h|[dst]w|s[ckmnpqt][hlr]?|[cst]hr|kn)?[aeiouy].*"
 )
-_CHOICE = _re(r"(?:option |choice )?(?|([A-E])()|\( ([A-E]|[a-e](?= \)(?:$| \d| \w\w))) \)(.*)|([A-E]) [).:](.*))")
+_CHOICE = _re(  # a small letter in brackets is a factor, unless only a number or words follow
+    r"(?:option |choice )?(?|([A-E])()|\( ([A-E]|[a-e](?= \)(?: [\d.]+)?(?:$| \p{L}{2}))) \)(.*)|([A-E]) [).:](.*))"
+)
 _NO_OPTION = _re(  # an option's text does not go on a formula, speak of the option, or name another
     rf"^ (?:[+*/^_=!,]|or |and |{_VERB}|\((?!.*(?:,|\w\w\w)))|\b[A-E]\b|\( [a-e] \)|{_DOUBT}"
 )
@@ -305,7 +315,7 @@ def _tokenize(text: str) -> list[str]:
 def _remark(match: regex.Match) -> str:
     """The brackets of "17 (pull-ups)" hold prose, and those of "17 (x-y)" do not."""
     words = (word for word in _re(r"\w+").findall(match[1]) if word not in _ALIASES)
-    if match[1] not in "$%" and not any(_is_word(word) or word in _UNITS for word in words):
+    if match[0][1:-1] not in _UNITS and match[1] != "$" and not any(map(_is_word, words)):
         return match[0]
     return "\\text{" + match[1].replace(" and ", " ") + "}" + (match[2] and "^" + match[2])
 
@@ -350,7 +360,7 @@ def _is_word(letters: str, before: str = "") -> bool:
 
 
 def _stem(word: str) -> str:
-    return word.removesuffix("s").removesuffix("e") if len(word) > 2 else word
+    return word.replace("tre", "ter").removesuffix("s").removesuffix("e") if len(word) > 2 else word
 
 
 def _is_variable(token: str) -> bool:
@@ -554,10 +564,10 @@ class _Item:
 
 
 _UNIT_NAMES = r"""\$ dollar usd | ¢ cent | € euro | £ | ¥ yen yuan | % | ° deg | rad radian | am | pm | unit
-    | mm millimeter | cm centimeter centimetre | m meter metre | km kilometer kilometre | in inch | ft foot feet
-    | yd yard | mi mile | mg milligram | g gram | kg kilogram | lb pound | oz ounce | ml mL milliliter | L liter litre
-    | gal gallon | s sec second | min minute | h hr hour | day | week | month | yr year | N newton | J joule | W watt
-    | V volt | K kelvin | qt quart"""
+    | mm millimeter | cm centimeter | m meter | km kilometer | in inch | ft foot feet | yd yard
+    | mi mile | mg milligram | g gram | kg kilogram | lb pound | oz ounce | ml mL milliliter | L liter | gal gallon
+    | qt quart | s sec second | min minute | h hr hour | day | week | month | yr year
+    | N newton | J joule | W watt | V volt | K kelvin"""
 _UNITS = {_stem(name): names.split()[0] for names in _UNIT_NAMES.split("|") for name in names.split()}
 _MONEY = {r"\$", "¢", "€", "£", "¥"}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "万": 10**4, "亿": 10**8}
@@ -568,6 +578,7 @@ _UNIT = _re(
 )
 _CONSTANTS: dict[str, _Value] = {"π": _PI, "e": _E, "i": _I, "∞": "∞", "…": "…", "∅": _Group("set", ())}
 _CONSTANTS["ℝ"] = _Group("()", ("-∞", "∞"))
+_UNDEFINED = [_Item("outside its domain")]
 _RELATIONS = ("=", "≈", "≠", "<", "≤", ">", "≥")
 _FENCES = {"|": "|", r"\lfloor": r"\rfloor", r"\lceil": r"\rceil"}
 _STARTERS = {"(", "[", "{", "π", r"\frac", r"\binom", r"\sqrt", r"\lfloor", r"\lceil", r"\begin"}
@@ -624,7 +635,7 @@ def _name(left: list[str], right: list[str], readable: bool) -> str:
     # Problems ask for m + n or tan θ, but an x, a coefficient or a right side of 0 marks what is still to be solved.
     unsolved = right == ["0"] or any(map(_is_variable, right)) or _re(r"^-|[\d|!^]|\b[xyzt]\b|sqrt|l[no]").search(shape)
     notation = not readable and _re(r"[\p{L}%]").search(shape) and not _split(left, ("+", "-"))[1]  # such as a limit
-    if named or notation or not unsolved:
+    if named or notation or "…" in left or not unsolved:
         return _re(r"(?<=^\p{L}) \( [a-z](?: , [a-z])* \)$").sub("", text)  # M(n) is M
     return "=0" if right == ["0"] else "="
 
@@ -674,7 +685,7 @@ class _Parser:
         try:
             items = self.items(tokens, 0)
         except ArithmeticError as error:
-            return [_Item("undefined")] if domain and isinstance(error, InvalidOperation) else None
+            return _UNDEFINED if domain and isinstance(error, InvalidOperation) else None
         flat: list[_Item] = []
         for item in items:
             if isinstance(item.value, _Group) and item.value.kind == "set" and (len(items) == 1 or "∪" in tokens):
@@ -995,8 +1006,8 @@ def _agree(ours: list[str], theirs: list[str]) -> bool:
     first, second = (_Parser(variables, "jklmnpqKMN" if counts else "") for _ in range(2))
     domain = varies and "|" in text  # then the domain counts too: ln|x| is written to have a value where ln x has none
     readings = ((first.reading(ours, point, domain), second.reading(theirs, point, domain)) for point in range(points))
-    verdicts = (_same_list(a, b) for a, b in readings if a is not None and b is not None)
-    try:
+    verdicts = (_same_list(a, b) for a, b in readings if a is not None and b is not None and a is not b)
+    try:  # a point counts unless digits ran out, or both are _UNDEFINED
         return next(verdicts, False) and all(verdicts)
     except (ValueError, ArithmeticError):
         return False

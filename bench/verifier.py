@@ -20,6 +20,7 @@ HOSTILE: dict[str, Callable[[int], str]] = {
     "prose": lambda n: "so we go on " * (n // 12),
     "digits": lambda n: "9" * n,
     "open boxes": lambda n: "\\boxed{" * (n // 7),
+    "listed boxes": lambda n: "\\boxed{1}, \\boxed{3} or " * (n // 24),
     "nested braces": lambda n: "\\boxed" + "{" * (n // 2) + "}" * (n // 2),
     "long sum in a box": lambda n: "\\boxed{" + "1+" * (n // 2) + "1}",
     "markers": lambda n: "Answer: " * (n // 8),
@@ -34,10 +35,11 @@ HOSTILE: dict[str, Callable[[int], str]] = {
 _ATOMS = r"0 1 2 7 12 999 2400 1,000 0.5 .3 1e9 1e3000 x y n i e \pi \infty 0.\overline{3} 9^{999} 3^{2000} ½".split()
 _SHAPES = r"""@+@ @-@ @*@ @/@ @^{@} @@ (@) (@,@) [@,@) \{@,@\} @,@ @=@ @<x<@ @:@ -@ @! |@| @\pm@ @_{@} @^\circ @\%
     \frac{@}{@} \sqrt{@} \sqrt[@]{@} \binom{@}{@} \sin(@) \tan(@) \arccos(@) \log_{@}(@) \exp(@)
-    \lfloor(@)\rfloor \text{@} @\text{cm} \begin{pmatrix}@&@\\@&@\end{pmatrix}""".split()
+    \lfloor(@)\rfloor \text{@} @\text{cm} \begin{pmatrix}@&@\\@&@\end{pmatrix}
+    @;@ @\ne@ x>@\text{and}x<@ x=@,y=@ @,\ldots,@ f(@) \ln(@) \{\{@\},@\} \$@ @}\text{or}\boxed{@""".split()
 _SCRAPS = r"""\boxed{ \fbox { } ( ) [ ] \{ \} $ $$ \( \) \[ \] \ \\ , . ^ _ = ≈ < ≥ ± ∓ ! ? : ** & % ° √ ² ₂ ٣ ① ℝ 万
     ſ İ <think> </think> <answer> #### Answer: or and not is million base (A) \text{ \frac \over
-    \end{pmatrix}""".split()
+    \end{pmatrix} ... ' ; ∪ ≠ np. sixths per (pull-ups)""".split()
 _SCRAPS += [" ", "   ", "\n", "\x00", "\ud800", " the answer is ", *_ATOMS]
 
 
