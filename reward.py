@@ -73,6 +73,8 @@ def same_answer(answer: str, gold: str) -> bool:
     """Whether two extracted answers have the same value, or failing that the same spelling."""
     if max(len(answer), len(gold)) > _MAX_CHARS:
         return answer.strip() == gold.strip() != ""
+    if answer.isdecimal() and gold.isdecimal():  # the commonest case needs no parser
+        return int(answer) == int(gold)
     ours, theirs = _tokenize(answer), _tokenize(gold)
     if not ours or not theirs:
         return False
