@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from datafiles import DoubtfulCell, read_rows
+from reward import _box_content
 
 INSTRUCTION = r"Work through the problem step by step, and put your final answer in \boxed{}."
 
@@ -196,7 +197,7 @@ def _gold(column: str, value: Any, need_answer: bool) -> str:
         text = marked[1].strip()
         text = text.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+", text) else text
     elif text.count("\\boxed{") == 1 or (column == "solution" and "\\boxed{" in text):
-        text = _last_box(text)
+        text = _box_content(text, text.rindex("\\boxed{") + len("\\boxed")) or ""
     elif column == "solution" and (len(text) > 200 or "\n" in text):
         return ""
     # One spelling for a number from any format. Decimal is exact, and the short exponent bounds its length.
@@ -206,15 +207,6 @@ def _gold(column: str, value: Any, need_answer: bool) -> str:
         text = format(Decimal(text), "f")
         text = text.rstrip("0").rstrip(".") if "." in text else text
     return text
-
-
-def _last_box(text: str) -> str:
-    text, depth = text.rpartition("\\boxed{")[2], 1
-    for brace in re.finditer(r"\\.|[{}]", text):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[: brace.start()].strip()
-    return ""
 
 
 def _content(row: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import itertools
 import json
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -86,19 +87,30 @@ def _download(spec: str) -> Path:
         # If the hub answered, the download below names the fault. If not, try the cache without a wait for retries.
         offline = not isinstance(error, errors.HfHubHTTPError | ValueError)
     _check_size(spec, size)
-    try:
+    causes = {
+        errors.LocalEntryNotFoundError: OSError(
+            f"{spec}: cannot reach the hub, and the file is not cached; pass a local copy's path"
+        ),
+        errors.EntryNotFoundError: FileNotFoundError(f"{spec}: the data set {repo} has no file {filename}"),
+        errors.RepositoryNotFoundError: FileNotFoundError(
+            f"{spec}: no data set {repo} on the hub; if private or gated, set HF_TOKEN"
+        ),
+    }
+    with _hub_errors(causes, f"{spec}: the download failed"):
         return Path(hub.hf_hub_download(repo, filename, repo_type="dataset", local_files_only=offline))
-    except errors.LocalEntryNotFoundError as error:
-        raise OSError(f"{spec}: cannot reach the hub, and the file is not cached; pass a local copy's path") from error
-    except errors.EntryNotFoundError as error:
-        raise FileNotFoundError(f"{spec}: the data set {repo} has no file {filename}") from error
-    except errors.RepositoryNotFoundError as error:
-        raise FileNotFoundError(f"{spec}: no data set {repo} on the hub; if private or gated, set HF_TOKEN") from error
+
+
+@contextmanager
+def _hub_errors(causes: Mapping[Any, Exception], otherwise: str) -> Iterator[None]:
+    """Raise our error for the first class in `causes` that the hub client's error belongs to."""
+    try:
+        yield
     except Exception as error:  # the HTTP client's errors share no base class with OSError
-        raise OSError(f"{spec}: the download failed: {_first_line(error)}") from error
+        ours = (cause for kind, cause in causes.items() if isinstance(error, kind))
+        raise next(ours, OSError(f"{otherwise}: {_first_line(error.__cause__ or error)}")) from error
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

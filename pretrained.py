@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from datafiles import _hub_errors
 from model import Config, Decoder
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "phi3": "Phi3"}
@@ -61,19 +62,14 @@ class _LateBar(tqdm):
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
-    except HFValidationError:
-        raise ValueError(f"model {name!r} is neither a folder nor a hub id (owner/name)") from None
-    except RepositoryNotFoundError as error:
-        raise ValueError(
+    causes = {
+        HFValidationError: ValueError(f"model {name!r} is neither a folder nor a hub id (owner/name)"),
+        RepositoryNotFoundError: ValueError(
             f"model {name!r} is not a folder, and the hub does not have it or wants `hf auth login` for it"
-        ) from error
-    except Exception as error:  # the hub client's network errors have no common base
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise OSError(
-            f"model {name!r} is not a folder or cached, and could not be had from the hub: {cause}"
-        ) from error
+        ),
+    }
+    with _hub_errors(causes, f"model {name!r} is not a folder or cached, and could not be had from the hub"):
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
 
 
 def read_json(path: Path) -> dict[str, Any]:
