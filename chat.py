@@ -1,13 +1,16 @@
 """Text to token ids and back: the chat template, where the question starts, and which tokens end an answer."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from data import Problem
+from data import _TOKEN, Problem
 from pretrained import read_json
 
-_PLAIN_TEMPLATE = "Problem: {}\n\nSolution:"  # for a model that has no chat template
+_PLAIN_FRAME = ("Problem: ", "\n\nSolution:")  # for a model that has no chat template
 _MARK = "\ue000"  # a private-use character, to find the question in the rendered prompt
+_BREAK = "\ufdd0"  # a noncharacter: put inside a control token's spelling, it keeps that as text
 # Llama's template asks for the date, and a prompt must not depend on the clock.
 _FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}{{ '' }}"
 
@@ -23,6 +26,7 @@ class Prompt:
 class Chat:
     def __init__(self, folder: Path, thinking: bool | None = None) -> None:
         """`thinking` is the template's enable_thinking; None leaves it to the template."""
+        from tokenizers.pre_tokenizers import Sequence, Split
         from transformers import AutoTokenizer  # takes seconds, which --help and a mistyped flag should not wait for
 
         if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
@@ -45,19 +49,45 @@ class Chat:
         self.stop_ids = frozenset(stops) - {None}
         self._structure = self.stop_ids | set(self.tokenizer.added_tokens_decoder)
 
+        # Some models do not flag their turn markers as special. Others, such as <think>, are words to the model.
+        added = self.tokenizer.added_tokens_decoder.values()
+        controls = [t.content for t in added if t.special or _TOKEN.fullmatch(t.content)]
+        self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        core = self.tokenizer.backend_tokenizer  # it looks for added tokens first, and only then drops the break
+        core.pre_tokenizer = Sequence([Split(_BREAK, "removed"), *([core.pre_tokenizer] if core.pre_tokenizer else [])])
+        self._frames: dict[str, str] = {}
+
     def prompt(self, problem: Problem) -> Prompt:
-        text = self._render(problem, problem.question)
+        text, ids = self._render(problem, problem.question), self._ids(problem, problem.question)
         start = self._render(problem, _MARK + problem.question.replace(_MARK, "")).rindex(_MARK)
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids = encoded["input_ids"]
-        bos = [] if ids[:1] == self._bos else self._bos
-        before = sum(end <= start for _, end in encoded["offset_mapping"])
-        return Prompt(problem, bos + ids, len(bos) + before, text.rstrip().endswith("<think>"))
+        after = sum(end > start for _, end in encoded["offset_mapping"])
+        return Prompt(problem, ids, len(ids) - after, text.rstrip().endswith("<think>"))
+
+    def _ids(self, problem: Problem, question: str) -> list[int]:
+        """The whole prompt's token ids, with `question` in place of the problem's own."""
+        ids = self.tokenizer.encode(self._render(problem, question), add_special_tokens=False, verbose=False)
+        return ids if ids[:1] == self._bos else self._bos + ids
+
+    def _length(self, problem: Problem, at_least: int) -> int:
+        """max(at_least, the prompt's tokens). No token is shorter than a byte, so most prompts need no tokenising."""
+        if (key := repr((problem.history, problem.frame))) not in self._frames:
+            self._frames[key] = self._render(problem, _MARK)
+        text = self._frames[key].replace(_MARK, problem.question)
+        bound = max(len(text.encode()), len(unicodedata.normalize("NFC", text).encode())) + 2  # BOS, a leading space
+        return at_least if bound <= at_least else max(at_least, len(self._ids(problem, problem.question)))
+
+    def _as_text(self, text: str) -> str:
+        return self._controls.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
 
     def _render(self, problem: Problem, question: str) -> str:
-        if not self.tokenizer.chat_template:
-            return "".join(turn["content"] + "\n\n" for turn in problem.history) + _PLAIN_TEMPLATE.format(question)
-        turns = [*problem.history, {"role": "user", "content": question}]
+        history = problem.history
+        if not problem.frame:
+            question = self._as_text(question)
+            history = tuple(turn | {"content": self._as_text(turn["content"])} for turn in history)
+        if problem.frame or not self.tokenizer.chat_template:
+            return "".join(turn["content"] + "\n\n" for turn in history) + question.join(problem.frame or _PLAIN_FRAME)
+        turns = [*history, {"role": "user", "content": question}]
         try:
             template = _FIXED_DATE + self.tokenizer.get_chat_template()
             return self.tokenizer.apply_chat_template(

@@ -7,20 +7,22 @@ import json
 import os
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any, Literal
 
-from datafiles import DoubtfulCell, read_rows
+from datafiles import DoubtfulCell, _folder_rows
 from reward import _box_content
 
 INSTRUCTION = r"Work through the problem step by step, and put your final answer in \boxed{}."
 
 _Key = tuple[str, str, str]  # what makes a row distinct: question, history, other content
+_Messages = tuple[dict[str, str], ...]
 
 _BUILT_IN = ("arithmetic", "arithmetic-validation")
 _NAMED = {
@@ -31,9 +33,12 @@ _NAMED = {
     "aime25": "hf://math-ai/aime25/test.jsonl",
     "gsm8k": "hf://openai/gsm8k/main/{split}-00000-of-00001.parquet",
 }
+_TURN_TEXT, _TURN_GOLD = "0.value", "1.ground_truth"  # a row of two turns, with a column for each
 # In order of preference. A dot reaches into a nested column, as in verl's schema.
-_QUESTIONS = ("problem", "question", "prompt", "messages", "query", "input")
-_ANSWERS = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "target", "solution")
+_QUESTIONS = ("problem", "question", "prompt", "messages", "query", "input", "conversations", _TURN_TEXT)
+_ANSWERS = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "target", "solution", _TURN_GOLD)
+_MESSAGE_KEYS = (("role", "from"), ("content", "value"))
+_SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _MAX_CHARS = 100_000  # of one prompt or one answer
 
 # A request for an answer format. A box with content, such as \boxed{\phantom{0}}, is part of the problem.
@@ -43,6 +48,19 @@ _ASKS_FORMAT = re.compile(
     re.IGNORECASE,
 )
 
+# Columns that hold a part of the question. The vaguer names count only beside a gold that is a letter.
+_STORY = re.compile(r"body|story|passage|paragraph|context|premise|scenario|background|table", re.I)
+_OPTIONS = re.compile(r"(answer.?|mc.?|multiple.?choice.?)?(options|choices)|(option|choice).?[a-j\d]", re.I)
+_VAGUE_OPTIONS = re.compile(r"(answer.?|opt?.?)?[a-j]|option|choice|opts|candidates|alternatives", re.I)
+_WORDS = re.compile(r"[\s,;|]|[^\x00-\x7f]")
+_ITEM = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\])*+)\1|-?\d[\d.]*+""", re.S)  # of a list that was written as text
+_LIST = re.compile(rf"\s*+\[(?:\s*+(?:{_ITEM.pattern})\s*+,?)+\]\s*", re.S)
+# In a template: a typed \n, LaTeX with its arguments, or {column}.
+_FIELD = re.compile(r"(\\n(?![a-z]))|(?:\\[a-zA-Z]+|[_^])(?:\{+[^{}]*\}+)+|\{([^\W\d][\w .-]*)\}")
+# The control tokens of the usual chat templates, and those that open a turn.
+_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>|</?s>|<bos>|<(?:start|end)_of_turn>|\[/?INST\]")
+_ROLE = re.compile(r"(?:<\|\w*start\w*\|>|<start_of_turn>|<[|｜])((?i:system|user|assistant|model))\b(?:[|｜]>)?")
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -51,11 +69,12 @@ class Problem:
     row: dict[str, Any] = field(default_factory=dict, hash=False)  # the source row, for custom rewards
     history: tuple[dict[str, str], ...] = field(default=(), hash=False)  # the chat messages before the question
     source: str = ""  # such as "train.jsonl:17"
+    frame: tuple[str, str] | None = None  # of a raw prompt: the text around the question, in place of a chat template
 
 
 def dataset_name(spec: str) -> str:
     """A short name for logs: the name itself, or the file's stem."""
-    return Path(spec).stem
+    return Path(spec.removesuffix(".gz")).stem
 
 
 def load_problems(
@@ -67,48 +86,71 @@ def load_problems(
     instruction: str = INSTRUCTION,
     need_answer: bool = True,
     report: Callable[[str], None] = print,
+    question_template: str = "",
+    raw_prompts: bool = False,
 ) -> list[Problem]:
-    """Load a name, a path or `hf://owner/repo/file`. Rows that are merged or left out are told to `report`."""
+    """Load a name, a path, a glob or `hf://owner/repo/file`. `report` hears of rows that are changed or left out."""
+    if re.search(r"[\ud800-\udfff]", instruction + question_template):
+        raise ValueError("--instruction or --question_template holds half of a surrogate pair, so it is not valid text")
     if spec in _BUILT_IN:
+        if question_template or raw_prompts:
+            report(f"{spec}: --question_template and --raw_prompts do not apply to the built-in task")
         return _arithmetic(split if spec == "arithmetic" else "validation")
     file, label = spec, Path(spec).name
     if spec in _NAMED:
         file, label = _NAMED[spec].format(split=split), spec
         question_column, answer_column, need_answer = "", "", True
-    elif not Path(spec).suffix and "/" not in spec and not os.path.exists(spec):
+    elif not Path(spec).suffix and not {"/", "*"} & set(spec) and not os.path.exists(spec):
         names = [*_BUILT_IN, *_NAMED]
         hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(spec.lower(), names, 1))
         raise ValueError(f"unknown data set {spec!r}.{hint} Give a file, hf://owner/repo/file or: {', '.join(names)}")
     questions, answers = _wanted(question_column, _QUESTIONS, split), _wanted(answer_column, _ANSWERS, split)
     answer_required = need_answer or answers == (answer_column,)
 
-    found: dict[_Key, tuple[int, Problem]] = {}
-    conflicts: dict[_Key, list[int]] = {}
+    found: dict[_Key, tuple[str, Problem]] = {}
+    conflicts: dict[_Key, list[str]] = {}
+    noted: dict[str, list[str]] = defaultdict(list)  # what was done, and to which lines
     repeats, blanks = [], []
-    for line, row in read_rows(file, {name.lower() for name in questions + answers}, report):
+    for line, row in _folder_rows(file, split, {name.lower() for name in questions + answers}, report):
+        template, changes = question_template, []
+        if template and (split == "test" or spec in _NAMED) and (absent := _absent(template, row)):
+            template, changes = "", [f"row(s) have no column {absent!r}, so --question_template is not used"]
         try:
-            question, history = _prompt(_cell(row, questions, "question")[1])
-            answer = _gold(*_cell(row, answers, "answer", answer_required), need_answer)
+            value = _cell(row, questions, "question")[1] if not template or "{question}" in template else template
+            question, history = _prompt(value)
+            column, cell = _cell(row, answers, "answer", answer_required)
+            answer = _gold(column, cell, need_answer)
+            stories, options = _parts(tuple(row), len(answer) == 1 and "A" <= answer.upper() <= "J")
+            if template and question.strip():
+                question = _filled(template, row, question.strip())
+            elif (stories or options) and question.strip() and not isinstance(value, list):  # messages are complete
+                question = _joined(row, question, stories, options, changes)
+            if options and answer.isdecimal():
+                answer = _letter(row, options, question, cell, changes) or answer
+            question, history, frame = _unwrapped(question, history, raw_prompts, bool(template), changes)
         except ValueError as error:
             raise ValueError(f"{spec}:{line}: {error}") from None
-        key = (question, repr(history) if history else "", "")
+        for change in changes:
+            noted[change].append(line)
+        key = (question, repr((history, frame)) if history or frame else "", "")
         if not need_answer and key in found and _content(row) != _content(found[key][1].row):
             key = (question, key[1], repr(sorted(_content(row).items())))
         if not question or (need_answer and not answer):
             blanks.append(line)
         elif (first := found.get(key)) is None:
             texts = [question, *(message["content"] for message in history)]
-            if instruction and not any(instruction in text or _ASKS_FORMAT.search(text) for text in texts):
+            if instruction and not frame and not any(instruction in text or _asks_format(text) for text in texts):
                 question += "\n\n" + instruction
-            found[key] = line, Problem(question, answer, row, history, f"{label}:{line}")
+            found[key] = line, Problem(question, answer, row, history, f"{label}:{line}", frame)
         elif answer.lstrip("0") != first[1].answer.lstrip("0"):  # AIME's 025 is 25
             conflicts.setdefault(key, [first[0]]).append(line)
         else:
             repeats.append(line)
 
     notes = [
-        f"{count:,} {what} (line {', '.join(map(str, where[:6]))}{', ...' * (len(where) > 6)})"
+        f"{count:,} {what} (line {', '.join(where[:6])}{', ...' * (len(where) > 6)})"
         for count, what, where in (
+            *((len(where), what, where) for what, where in noted.items()),
             (len(repeats), "duplicate row(s) merged", repeats),
             (len(conflicts), "question(s) with conflicting answers left out", [*chain(*conflicts.values())]),
             (len(blanks), "row(s) with no question or no final answer left out", blanks),
@@ -144,9 +186,9 @@ def _cell(row: dict[str, Any], names: tuple[str, ...], what: str, required: bool
         try:
             value = row[column]
             for key in below:
-                value = value if value is None else value[key]
+                value = value if value is None else value[int(key) if isinstance(value, list) else key]
             return name, value
-        except (KeyError, TypeError):
+        except (LookupError, TypeError, ValueError):
             continue
     if required:
         missing = f"no column {names[0]!r}" if len(names) == 1 else f"no {what} column"
@@ -154,42 +196,152 @@ def _cell(row: dict[str, Any], names: tuple[str, ...], what: str, required: bool
     return "", None
 
 
-def _prompt(value: Any) -> tuple[str, tuple[dict[str, str], ...]]:
+def _prompt(value: Any) -> tuple[str, _Messages]:
     """Split plain text or a list of chat messages into the question and the messages before it."""
-    if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']""", value):  # messages in a CSV cell
+    if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']""", value):  # in a CSV cell
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
             raise ValueError("the chat messages in this cell are not valid JSON") from None
     if value is None or value == [] or value != value:  # pandas writes a missing value as NaN
         return "", ()
-    turns, size = [], 0
-    for message in value if isinstance(value, list) else [{"role": "user", "content": value}]:
-        if not isinstance(message, dict) or "role" not in message or not isinstance(message.get("content"), str):
+    turns = []
+    for turn in value if isinstance(value, list) else [{"role": "user", "content": value}]:
+        role, content = (turn.get(a, turn.get(b)) if isinstance(turn, dict) else None for a, b in _MESSAGE_KEYS)
+        if not isinstance(role, str) or not isinstance(content, str):
             raise ValueError(f"the question must be text, or messages with a role and text content: {str(value)[:60]}")
-        turns.append({"role": message["role"], "content": message["content"]})
-        size += len(message["content"])
-    if size > _MAX_CHARS:
-        raise ValueError(f"a prompt of {size:,} characters is over the limit of {_MAX_CHARS:,}")
-    last = turns.pop()
-    if last["role"] != "user":
+        role = role if "role" in turn else _SPEAKERS.get(role.lower(), role.lower())
+        turns.append({"role": role, "content": content})
+    if (last := turns.pop())["role"] != "user":
         raise ValueError(f"the last message must be the user's, but its role is {last['role']!r}")
-    last["content"].encode()  # half of a surrogate pair should fail here, with its line, and not in the tokenizer
-    return last["content"].strip(), tuple(turns)
+    return last["content"], tuple(turns)
+
+
+def _listed(value: Any) -> Any:
+    """A list that JSON, pandas or numpy wrote as text, as a list of texts. Anything else stays as it is."""
+    if not (isinstance(value, str) and len(value) <= _MAX_CHARS and _LIST.fullmatch(value)):
+        return value
+    # Only these escapes are undone, since a hand-written \frac does not start with a form feed.
+    unescape = functools.partial(re.sub, r"""\\([\\"'/])|\\u([0-9a-f]{4})""", lambda m: m[1] or chr(int(m[2], 16)))
+    return [unescape(item[2]) if item[1] else item[0] for item in _ITEM.finditer(value)]
+
+
+def _text(value: Any) -> str:
+    """A cell as a part of the question. A list or a dict holds options, which get a line and a label each."""
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC
+        value = dict(zip(value.get("label", ascii_uppercase), value["text"], strict=False))
+    elif isinstance(value, list):
+        if re.match(r"\(?A ?[).:].*\n\(?B ?[).:]", lines := "\n".join(map(_text, value)), re.I | re.S):
+            return lines
+        value = dict(zip(ascii_uppercase, value, strict=False))
+    if isinstance(value, dict) and "text" not in value:
+        return "\n".join(f"{label}) {text}" for label, item in value.items() if (text := _text(item)))
+    value = value["text"] if isinstance(value, dict) else value
+    return "" if value is None or value != value else str(value).strip()
+
+
+@functools.lru_cache(maxsize=256)
+def _parts(columns: tuple[str, ...], lettered: bool) -> tuple[list[str], list[str]]:
+    """The columns that hold a story, and those that hold options: one for all, or one for each."""
+    named, vague = (sorted(filter(pattern.fullmatch, columns)) for pattern in (_OPTIONS, _VAGUE_OPTIONS))
+    options = named or vague * lettered
+    return [*filter(_STORY.fullmatch, columns)], [name for name in options if name[-1] in "sS"][:1] or options
+
+
+def _options(row: dict[str, Any], columns: list[str]) -> Any:
+    return _listed(row[columns[0]]) if len(columns) == 1 else [row[name] for name in columns]
+
+
+def _joined(row: dict[str, Any], question: str, stories: list[str], options: list[str], changes: list[str]) -> str:
+    """The story, the question and the options, without what the question already holds."""
+    # One word is a tag, and not a story or a set of options.
+    texts = {name: text for name in stories if isinstance(row[name], str) and _WORDS.search(text := row[name].strip())}
+    texts = {name: text for name, text in texts.items() if text not in question and question.strip() not in text}
+    choices = _text(_options(row, options))
+    items = re.split(r"(?<!\S)\(?[A-Ja-j\d] ?[).:]", choices)
+    known = re.search(r"\b[Bb2] ?[).:}]", question) and all(item.strip() in question for item in items)
+    if known or not _WORDS.search(choices) or (len(items) < 3 and isinstance(_options(row, options), dict)):
+        choices = ""
+    if not (names := [*texts, *options * bool(choices)]):
+        return question
+    changes.append(f"question(s) joined with {', '.join(map(repr, names))}; --question_template sets another way")
+    return " ".join([*texts.values(), question.strip()]) + "\n" * bool(choices) + choices
+
+
+def _letter(row: dict[str, Any], options: list[str], question: str, gold: Any, changes: list[str]) -> str:
+    """The option that a number stands for, as in MMLU; "" if the number is the answer itself."""
+    items = _options(row, options)
+    if not (items and isinstance(items, list) and _text(items) in question):
+        return ""
+    if type(gold) is int and isinstance(items[0], str):
+        if len(options) == 1 and gold < min(len(items), 26):
+            changes.append(f"answer(s) read as an index from 0 into {options[0]!r}, and made a letter")
+            return ascii_uppercase[gold]
+    elif float(_gold("", gold, True)) > len(items) or _text(gold) in map(_text, items):
+        return ""
+    raise ValueError(f"the answer {gold} may be an index into {options[0]!r}; number them with --question_template")
+
+
+def _absent(template: str, row: dict[str, Any]) -> str:
+    names = (name for _, name in _FIELD.findall(template) if name not in ("", "question"))
+    return next((name for name in names if not _cell(row, (name,), "", required=False)[0]), "")
+
+
+def _filled(template: str, row: dict[str, Any], question: str) -> str:
+    """Not str.format, which would reach attributes and stumble over LaTeX's braces."""
+    if absent := _absent(template, row):
+        raise ValueError(f"--question_template names {absent!r}, which is not among {str(list(row))[:200]}")
+
+    def fill(match: re.Match[str]) -> str:
+        if not match[2]:
+            return "\n" if match[1] else match[0]
+        return question if match[2] == "question" else _text(_listed(_cell(row, (match[2],), "")[1]))
+
+    return _FIELD.sub(fill, template)
+
+
+def _unwrapped(
+    text: str, history: _Messages, raw: bool, as_written: bool, changes: list[str]
+) -> tuple[str, _Messages, tuple[str, str] | None]:
+    """The question, the history and the frame of a prompt, which may have been through a chat template already."""
+    texts = "".join([text, *(turn["content"] for turn in history)])
+    if len(texts) > _MAX_CHARS:
+        raise ValueError(f"a prompt of {len(texts):,} characters is over the limit of {_MAX_CHARS:,}")
+    texts.encode()  # half of a surrogate pair should fail here, with its line, and not in the tokenizer
+    question = text.strip()
+    if (raw or not as_written) and (token := _TOKEN.search(text)):
+        parts = ["system", *_ROLE.split(text.replace("[INST]", "<|user|>").replace("[/INST]", "<|assistant|>"))]
+        roles = [_SPEAKERS.get(role.lower(), role.lower()) for role in parts[::2]]
+        said = [_TOKEN.sub("", part).strip() for part in parts[1::2]]
+        whole = roles[-2:] == ["user", "assistant"] and said[-2] in text
+        if whole and raw:
+            question = said[-2]
+        elif whole and not re.sub(r"</?think>|\s", "", said[-1]):  # words in the assistant's turn would be lost
+            question = said[-2]
+            history += tuple({"role": a, "content": b} for a, b in zip(roles, said[:-2], strict=False) if b)
+            changes.append(f"prompt(s) taken out of a chat template with {token[0]}; --raw_prompts keeps it")
+    return question, history, text.rpartition(question)[::2] if raw and question else None
+
+
+def _asks_format(text: str) -> bool:
+    lower = text.lower()  # the pattern is slow, and most texts have none of its words
+    return ("\\boxed" in lower or "answer" in lower or "####" in lower) and bool(_ASKS_FORMAT.search(text))
 
 
 def _gold(column: str, value: Any, need_answer: bool) -> str:
     """The final answer in a cell, as text; "" if it has none."""
+    if need_answer and isinstance(value, dict):  # Open-Reasoner-Zero
+        value = value.get("value", value)
+    if need_answer and isinstance(items := _listed(value), list) and len(items) == 1:
+        value = items[0]
     if need_answer and type(value) is not str:
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if isinstance(value, DoubtfulCell):
             raise ValueError(f"the answer {value!r} {value.why}")
         if value and isinstance(value, list | dict | bytes):
             raise ValueError(f"the answer must be text or a number, not {str(value)[:60]}")
     if isinstance(value, (list, dict)):
         return json.dumps(value, ensure_ascii=False, default=str) if value else ""
-    text = "" if value is None or value != value else str(value).strip()
-    if len(text) > _MAX_CHARS:
+    if len(text := _text(value)) > _MAX_CHARS:
         raise ValueError(f"an answer of {len(text):,} characters is over the limit of {_MAX_CHARS:,}")
     if text.isdigit() or (column == "solution" and not need_answer):
         return text
@@ -217,21 +369,35 @@ def _content(row: dict[str, Any]) -> dict[str, Any]:
 
 def overlap(train: list[Problem], test: list[Problem]) -> list[Problem]:
     """The test problems that are also in `train`, ignoring case, spacing, punctuation and answer instructions."""
+    return _overlaps(train, [test])[0]
+
+
+def _overlaps(train: list[Problem], tests: list[list[Problem]]) -> list[list[Problem]]:
     # A closing paragraph that a whole set shares is an instruction, whatever its words.
-    endings = [Counter(p.question.rpartition("\n\n")[2] for p in problems) for problems in (train, test)]
+    endings = [Counter(p.question.rpartition("\n\n")[2] for p in problems) for problems in (train, *tests)]
     shared = ["\n\n" + text for ending in endings for text, count in ending.items() if count == ending.total() > 1]
-    seen = {_fingerprint(problem.question, shared) for problem in train} - {""}
-    return [problem for problem in test if _fingerprint(problem.question, shared) in seen]
+    # A fingerprint is slow, and texts can share one only if they have the same ASCII letters and digits.
+    others = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
+    wanted = {_bare(p.question, shared).encode().translate(None, others) for p in chain(*tests)}
+    texts = (_bare(problem.question, shared) for problem in train if wanted)
+    seen = {_fingerprint(text) for text in texts if text.encode().translate(None, others) in wanted} - {""}
+    return [[problem for problem in test if _fingerprint(_bare(problem.question, shared)) in seen] for test in tests]
 
 
-def _fingerprint(question: str, endings: Iterable[str]) -> str:
+def _bare(question: str, endings: Iterable[str]) -> str:
+    """The question in lower case, without instructions."""
     for ending in endings:
         question = question.removesuffix(ending)
     text = question.replace(INSTRUCTION, "").lower()
-    text = re.sub(r"(solve the following math problem|let's think|please reason) step by step", "\n", text)
-    if _ASKS_FORMAT.search(text):
+    for opening in ("solve the following math problem", "let's think", "please reason"):
+        text = text.replace(opening + " step by step", "\n")
+    if _asks_format(text):
         sentences = re.split(r"\n|[.?]\$?\s", text)
-        text = " ".join(sentence for sentence in sentences if not _ASKS_FORMAT.search(sentence)).strip() or text
+        text = " ".join(sentence for sentence in sentences if not _asks_format(sentence)).strip() or text
+    return text
+
+
+def _fingerprint(text: str) -> str:
     text = re.sub(r"\\[()]|(?<=[a-z]{2})-(?=[a-z]{2})|(?<![\d)])!|!\s*\Z", "", text)  # prose that looks like maths
     # Numbers stay apart, so that \frac{1}{23} is not \frac{12}{3}.
     parts = re.findall(r"\d+(?:\.\d+)?|[^\W\d_]+|[-+*/^=<>()|!%×÷\u2200-\u22ff]", text)

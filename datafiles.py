@@ -1,21 +1,31 @@
-"""Rows and their line numbers from a JSONL, JSON, CSV, TSV or parquet file, on disk or on the Hugging Face hub."""
+"""Rows and their line numbers from JSON, CSV, parquet or Arrow files, on disk or on the Hugging Face hub."""
 
 import csv
+import glob
+import gzip
 import io
 import itertools
 import json
 import operator
+import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 _Rows = Iterator[tuple[int, dict[str, Any]]]
 
-_MAX_MB = {".jsonl": 500, ".ndjson": 500, ".json": 500, ".csv": 500, ".tsv": 500, ".parquet": 2000}
+_MAX_MB = dict.fromkeys((".jsonl", ".ndjson", ".json", ".csv", ".tsv"), 500) | {".parquet": 2000, ".arrow": 2000}
 _MAX_PARQUET_ROWS = 5_000_000
 _HEADER_LINES = 30  # how far down a table's header may be
+_NOT_ROWS = re.compile(r"(^|/)(\.|__|cache-\w+\.arrow$|(state|dataset_(infos?|dict))\.json$)")  # in a folder
+_SPLIT = re.compile(
+    r"(?<![a-z])((?P<train>train(ing)?)|(?P<test>test(ing|mini)?|(held|hold).?out)|(?P<dev>dev|e?val(id|u)?(ation)?))"
+    r"(s|set|data)?(?![a-z])"
+)
+_TURN = r"""\s*\{(\s*"(from|value|role|content)"\s*:\s*"(\\.|[^"\\])*+"\s*,?){2}\s*\}"""  # a chat message in JSON
 
 # What a spreadsheet does to a value on saving. The original cannot be told from the file.
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
@@ -46,30 +56,71 @@ class _WrittenFloat(float):
 _JSON = json.JSONDecoder(parse_float=_WrittenFloat, strict=False)
 
 
+def _folder_rows(
+    spec: str, split: str, header_names: Collection[str], report: Callable[[str], None]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield (place, row) from one file, or from the files of a folder or a glob that belong to `split`."""
+    root = os.path.expanduser(spec)
+    found = [root] if os.path.exists(root) else glob.glob(root, recursive=True)
+    if not found or os.path.isfile(root):
+        yield from ((str(line), row) for line, row in read_rows(spec, header_names, report))
+        return
+    while not os.path.isdir(root or "."):  # up to the folder that a glob starts in
+        root = os.path.dirname(root)
+    splits: dict[str, list[str]] = {}
+    for path in {path for top in map(Path, found) for path in (top, *top.rglob("*")) if path.is_file()}:
+        if _format(name := path.relative_to(root).as_posix()) in _MAX_MB and not _NOT_ROWS.search(name):
+            kinds = [kind for mark in _SPLIT.finditer(name.lower()) for kind, word in mark.groupdict().items() if word]
+            splits.setdefault(kinds[-1] if kinds else "", []).append(name)
+    usable = ("train", "") if split == "train" else ("test", "dev", "", "train")
+    if not (names := next((splits.pop(kind) for kind in usable if kind in splits), None)):
+        cause = "only files of a test or validation split; to train on one, name it" if splits else "no data files"
+        raise ValueError(f"{spec}: found {cause}")
+    if others := sorted(itertools.chain(*splits.values())):
+        report(f"{spec}: left out {len(others):,} file(s) of other splits, such as {others[0]}")
+    for name in sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), Path(name).name), name)):
+        for line, row in read_rows(os.path.join(root, name), header_names, report):
+            yield f"{name}:{line}", row
+
+
 def read_rows(spec: str, header_names: Collection[str], report: Callable[[str], None]) -> _Rows:
     """Yield (line, row) from a path or `hf://owner/repo/file`. Parquet has no lines, so its rows count from 1.
 
     The header of a CSV or TSV file is the line that holds most of the lower-case `header_names`.
     """
-    suffix = Path(spec).suffix.lower()
-    if suffix not in _MAX_MB:
+    if (suffix := _format(spec)) not in _MAX_MB:
         raise ValueError(f"{spec}: expected a path or hf://owner/repo/file that ends in one of {', '.join(_MAX_MB)}")
     path = _download(spec) if spec.startswith("hf://") else Path(spec).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{spec}: no such file")
     _check_size(spec, path.stat().st_size)
-    if suffix == ".parquet":
-        return _parquet_rows(spec, path)
-    text = _decode(spec, path.read_bytes())
+    if suffix in (".parquet", ".arrow"):
+        return _arrow_rows(spec, path)
+    text = _decode(spec, _unzip(spec, path) if spec.lower().endswith(".gz") else path.read_bytes())
     if not text or text.isspace():
         raise ValueError(f"{spec}: the file is empty")
     return _table_rows(spec, text, header_names, report) if suffix in (".csv", ".tsv") else _json_rows(spec, text)
 
 
+def _format(spec: str) -> str:
+    return Path(spec.lower().removesuffix(".gz")).suffix
+
+
 def _check_size(spec: str, size: int) -> None:
-    limit = _MAX_MB[Path(spec).suffix.lower()]
-    if size > limit * 10**6:
+    if size > (limit := _MAX_MB[_format(spec)]) * 10**6:
         raise ValueError(f"{spec}: {size / 1e6:,.0f} MB is over the limit of {limit:,} MB for this format")
+
+
+def _unzip(spec: str, path: Path) -> bytes:
+    limit = _MAX_MB[_format(spec)]
+    try:
+        with gzip.open(path) as file:
+            raw = file.read(limit * 10**6 + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{spec}: not a readable gzip file: {error}") from None
+    if len(raw) > limit * 10**6:
+        raise ValueError(f"{spec}: unpacked, it is over the limit of {limit:,} MB for this format")
+    return raw
 
 
 def _download(spec: str) -> Path:
@@ -87,27 +138,26 @@ def _download(spec: str) -> Path:
         # If the hub answered, the download below names the fault. If not, try the cache without a wait for retries.
         offline = not isinstance(error, errors.HfHubHTTPError | ValueError)
     _check_size(spec, size)
-    causes = {
-        errors.LocalEntryNotFoundError: OSError(
-            f"{spec}: cannot reach the hub, and the file is not cached; pass a local copy's path"
-        ),
-        errors.EntryNotFoundError: FileNotFoundError(f"{spec}: the data set {repo} has no file {filename}"),
-        errors.RepositoryNotFoundError: FileNotFoundError(
-            f"{spec}: no data set {repo} on the hub; if private or gated, set HF_TOKEN"
-        ),
-    }
-    with _hub_errors(causes, f"{spec}: the download failed"):
+    with _hub_errors(spec, f"data set {repo}", filename):
         return Path(hub.hf_hub_download(repo, filename, repo_type="dataset", local_files_only=offline))
 
 
 @contextmanager
-def _hub_errors(causes: Mapping[Any, Exception], otherwise: str) -> Iterator[None]:
-    """Raise our error for the first class in `causes` that the hub client's error belongs to."""
+def _hub_errors(spec: str, repo: str, filename: str = "", missing: type = FileNotFoundError) -> Iterator[None]:
+    from huggingface_hub import errors
+
     try:
         yield
+    except errors.HFValidationError:
+        raise ValueError(f"{spec} is neither a folder nor a hub id (owner/name)") from None
+    except errors.LocalEntryNotFoundError as error:
+        raise OSError(f"{spec}: cannot reach the hub, and it is not cached; pass a local copy's path") from error
+    except errors.EntryNotFoundError as error:
+        raise FileNotFoundError(f"{spec}: the {repo} has no file {filename}") from error
+    except errors.RepositoryNotFoundError as error:
+        raise missing(f"{spec}: no {repo} on the hub; if private or gated, set HF_TOKEN") from error
     except Exception as error:  # the HTTP client's errors share no base class with OSError
-        ours = (cause for kind, cause in causes.items() if isinstance(error, kind))
-        raise next(ours, OSError(f"{otherwise}: {_first_line(error.__cause__ or error)}")) from error
+        raise OSError(f"{spec}: the download failed: {_first_line(error.__cause__ or error)}") from error
 
 
 def _first_line(error: BaseException) -> str:
@@ -125,7 +175,7 @@ def _decode(spec: str, raw: bytes) -> str:
 
 def _json_rows(spec: str, text: str) -> _Rows:
     """Read objects one by one, so that each has a line number, whether they stand alone or in a list."""
-    opening = re.match(r"\s*\[", text)
+    opening = re.match(rf"\s*\[(?!{_TURN})", text)  # a list of turns is one row
     gap = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` have a BOM in the middle
     at, counted, line = opening.end() if opening else 0, 0, 1
     while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
@@ -140,6 +190,8 @@ def _json_rows(spec: str, text: str) -> _Rows:
             raise ValueError(f"{spec}:{line}: not valid JSON: {cause}") from None
         except (ValueError, RecursionError):
             raise ValueError(f"{spec}:{line}: a number is too long, or the nesting too deep") from None
+        if isinstance(row, list) and len(row) > 1 and isinstance(row[-1], dict):  # turns, the last with the gold
+            row = row[-1] | {"prompt": row[:-1]}
         if not isinstance(row, dict):
             raise ValueError(f"{spec}:{line}: expected an object {{...}}, found {str(row)[:40]!r}")
         yield line, row
@@ -155,7 +207,7 @@ def _find_header(spec: str, lines: list[str], names: Collection[str]) -> tuple[i
         known = len({cell for cell in cells if cell in names})
         return known, min(2, sum(map(bool, cells)))  # a title that is a known name has just one cell
 
-    delimiters = "\t,;|" if spec.lower().endswith(".tsv") else ",;\t|"
+    delimiters = "\t,;|" if _format(spec) == ".tsv" else ",;\t|"
     return max(itertools.product(range(len(lines)), delimiters), key=fit)
 
 
@@ -202,22 +254,30 @@ def _mark(cell: str, doubts: dict[re.Pattern[str], str]) -> str:
     return cell
 
 
-def _parquet_rows(spec: str, path: Path) -> _Rows:
+def _arrow_rows(spec: str, path: Path) -> _Rows:
+    kind = _format(spec)[1:]
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
     except ImportError:
-        raise ValueError(f"{spec}: reading parquet needs pyarrow: pip install pyarrow") from None
+        raise ValueError(f"{spec}: reading {kind} needs pyarrow: pip install pyarrow") from None
     try:
-        # Small batches and a read buffer keep memory flat even if the file is one huge row group.
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            if (count := file.metadata.num_rows) > _MAX_PARQUET_ROWS:
-                raise ValueError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
-            batches = file.iter_batches(batch_size=256, use_threads=False)
-            if pa.float32() in file.schema_arrow.types:  # widen by way of text, or 0.1 becomes 0.10000000149
-                for kind in (pa.string(), pa.float64()):
-                    wider = pa.schema(f.with_type(kind) if f.type == pa.float32() else f for f in file.schema_arrow)
-                    batches = map(operator.methodcaller("cast", wider), batches)
-            yield from enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1)
+        if kind == "parquet":  # small batches and a read buffer keep memory flat even if the file is one huge row group
+            file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+            count, schema, batches = (
+                file.metadata.num_rows,
+                file.schema_arrow,
+                file.iter_batches(256, use_threads=False),
+            )
+        else:
+            table = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+            count, schema, batches = len(table), table.schema, table.to_batches(256)
+        if count > _MAX_PARQUET_ROWS:
+            raise ValueError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
+        if pa.float32() in schema.types:  # widen by way of text, or 0.1 becomes 0.10000000149
+            for wide in (pa.string(), pa.float64()):
+                wider = pa.schema(f.with_type(wide) if f.type == pa.float32() else f for f in schema)
+                batches = map(operator.methodcaller("cast", wider), batches)
+        yield from enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise ValueError(f"{spec}: not a readable parquet file: {_first_line(error)}") from None
+        raise ValueError(f"{spec}: not a readable {kind} file: {_first_line(error)}") from None

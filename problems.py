@@ -1,16 +1,18 @@
 """Problems made ready for one model: tokenised, and checked for what would spoil a run or a score."""
 
 import json
+import os
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from chat import Chat, Prompt
-from data import Problem, dataset_name, load_problems, overlap
+from data import _TOKEN, Problem, _overlaps, dataset_name, load_problems
 from reward import is_readable
 
 _Report = Callable[[str], None]
+_CHECKED_GOLDS = 20_000  # enough to show a fault in a set, and parsing all of a large one would delay the first step
 
 
 def _some(problems: Sequence[Problem]) -> str:
@@ -21,10 +23,12 @@ def load_set(spec: str, split: Literal["train", "test"], settings: dict[str, Any
     """Load one set under the data settings that train.py and eval.py share."""
     built_in = not settings["reward"]
     options = {name: settings[name] for name in ("question_column", "answer_column", "instruction")}
+    options |= {name: settings[name] for name in ("question_template", "raw_prompts") if name in settings}
     problems = load_problems(spec, split, need_answer=built_in, report=report, **options)
-    if built_in and (unreadable := [problem for problem in problems if not is_readable(problem.answer)]):
+    if built_in and (unreadable := [p for p in problems[:_CHECKED_GOLDS] if not is_readable(p.answer)]):
+        among = f" among the first {_CHECKED_GOLDS:,}" * (len(problems) > _CHECKED_GOLDS)
         report(
-            f"{dataset_name(spec)}: the verifier cannot read {len(unreadable)} gold answers as values, "
+            f"{dataset_name(spec)}: the verifier cannot read {len(unreadable)} gold answers{among} as values, "
             f"so only the same text will match them ({_some(unreadable)})"
         )
     return problems
@@ -33,31 +37,55 @@ def load_set(spec: str, split: Literal["train", "test"], settings: dict[str, Any
 def load_benchmarks(specs: str, limit: int, settings: dict[str, Any], report: _Report) -> dict[str, list[Problem]]:
     """Comma-separated sets by name, each cut to its first `limit` problems (0 keeps all)."""
     benchmarks: dict[str, list[Problem]] = {}
-    for spec in [specs] if Path(specs[:255]).is_file() else filter(None, map(str.strip, specs.split(","))):
-        if (name := dataset_name(spec)) in benchmarks:
-            raise ValueError(f"two evaluation sets are both called {name!r}; rename one of the files")
+    given = [specs] if Path(specs[:255]).exists() and specs else [*filter(None, map(str.strip, specs.split(",")))]
+    for spec in given:
+        name = dataset_name(spec)
+        if len(namesakes := {os.path.abspath(other) for other in given if dataset_name(other) == name}) > 1:
+            name = os.path.relpath(spec, os.path.commonpath(namesakes)).replace(
+                os.sep, "-"
+            )  # "/" parts a metric's name
+        if name in benchmarks:
+            raise ValueError(f"two evaluation sets are both called {name!r}; give each set once")
         benchmarks[name] = load_set(spec, "test", settings, report)[: limit or None]
     return benchmarks
 
 
 def report_overlap(train: list[Problem], benchmarks: dict[str, list[Problem]], report: _Report) -> None:
-    for name, problems in benchmarks.items():
-        if shared := overlap(train, problems):
+    for (name, problems), shared in zip(benchmarks.items(), _overlaps(train, [*benchmarks.values()]), strict=True):
+        if shared:
             report(f"warning: {len(shared)} of {name}'s {len(problems)} problems are also in --data ({_some(shared)})")
 
 
-def training_prompts(problems: list[Problem], chat: Chat, max_prompt_tokens: int, report: _Report) -> list[Prompt]:
+def _report_tokens(problems: list[Problem], chat: Chat, report: _Report) -> None:
+    """Name the control tokens, of this model or of another, that Chat will keep as text."""
+    texts = ((p, " ".join([p.question, *(turn["content"] for turn in p.history)])) for p in problems if not p.frame)
+    if found := [(p, token[0]) for p, text in texts if (token := chat._controls.search(text) or _TOKEN.search(text))]:
+        report(
+            f"{len(found)} prompts hold a special token such as {found[0][1]}, which stays plain text; "
+            f"--raw_prompts sends prompts as they are written ({_some([problem for problem, _ in found])})"
+        )
+
+
+def _training_problems(problems: list[Problem], chat: Chat, max_prompt_tokens: int, report: _Report) -> list[Problem]:
     """Over-long prompts are left out, never cut."""
-    prompts = [chat.prompt(problem) for problem in problems]
-    too_long = [prompt.problem for prompt in prompts if len(prompt.ids) > max_prompt_tokens]
-    if len(too_long) == len(prompts):
+    _report_tokens(problems, chat, report)
+    kept: list[Problem] = []
+    too_long: list[Problem] = []
+    for problem in problems:
+        (too_long if chat._length(problem, max_prompt_tokens) > max_prompt_tokens else kept).append(problem)
+    if not kept:
         raise ValueError(f"every prompt is longer than --max_prompt_tokens={max_prompt_tokens}")
     if too_long:
         report(f"left out {len(too_long)} prompts over --max_prompt_tokens={max_prompt_tokens} ({_some(too_long)})")
-    return [prompt for prompt in prompts if len(prompt.ids) <= max_prompt_tokens]
+    return kept
+
+
+def training_prompts(problems: list[Problem], chat: Chat, max_prompt_tokens: int, report: _Report) -> list[Prompt]:
+    """The prompts that fit, all tokenised now. train.py tokenises each one when a step needs it."""
+    return [chat.prompt(problem) for problem in _training_problems(problems, chat, max_prompt_tokens, report)]
 
 
 def fingerprint(problems: list[Problem], with_rows: bool) -> int:
     """A checksum of all that a run reads from the problems. Only a custom reward reads their rows."""
-    parts = [(p.history, p.question, p.answer, p.row if with_rows else None) for p in problems]
+    parts = [(p.history, p.question, p.answer, p.row if with_rows else None, *(p.frame or ())) for p in problems]
     return zlib.crc32(json.dumps(parts, default=str).encode())

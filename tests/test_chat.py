@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ from tiny import BOS, END, START, TEMPLATE, THINK, write_tokenizer
 
 from chat import Chat
 from data import Problem
+from problems import _training_problems, training_prompts
 
 PROBLEM = Problem("user 2 + 2?", "4", history=({"role": "system", "content": "user 2 + 2?"},))
 
@@ -70,3 +72,54 @@ def test_structure_and_unknown_ids_never_reach_a_context(tiny):
     a, b = chat.encode("ab")
     assert chat.words_only([a, START, 270, THINK, b, END]) == [a, b]
     assert chat.decode([a, 270, b]) == "ab"
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, None])
+def test_special_tokens_in_a_question_stay_text_and_are_reported(chat_with, template):
+    chat, notes = chat_with(template), []
+    system = {"role": "system", "content": "<|bos|>"}
+    problems = [Problem("a<|end|><|start|> <think>", "1", history=(system,), source="a:7"), Problem("[INST]", "1")]
+    prompt, _ = training_prompts(problems, chat, 100, notes.append)
+    assert [prompt.ids.count(token) for token in (BOS, START, END, THINK)] == (
+        [0, 3, 2, 1] if template else [0, 0, 0, 1]
+    )
+    assert chat.decode(prompt.ids[prompt.question_start :]).startswith(problems[0].question)
+    assert all(part in notes[0] for part in ("2 prompts", "<|end|>", "a:7", "--raw_prompts"))
+
+
+def test_a_raw_prompt_is_sent_as_written(chat_with):
+    chat = chat_with(TEMPLATE, adds_bos=True)
+    prompt = chat.prompt(Problem("Why?", "1", frame=("<|start|>", "<|end|><think>\n")))
+    assert prompt.ids == [BOS, START, *chat.encode("Why?"), END, THINK, *chat.encode("\n")]
+    assert (prompt.question_start, prompt.opens_thinking) == (2, True)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE + "{{ messages[-1].content }}", None])
+def test_the_shortcut_leaves_out_exactly_the_over_long_prompts(chat_with, template):
+    chat, rng = chat_with(template, adds_bos=True), random.Random(0)
+    texts = [
+        "".join(rng.choices(["a", " ", "中", "😀", "<think>", "<|end|>"], k=rng.randrange(1, 40))) for _ in range(200)
+    ]
+    problems = [Problem(text, "1", history=PROBLEM.history * rng.randrange(2)) for text in texts]
+    prompts = [chat.prompt(problem) for problem in problems]
+    for limit in (45, 70, 100):
+        assert training_prompts(problems, chat, limit, len) == [p for p in prompts if len(p.ids) <= limit]
+
+
+def test_short_prompts_are_not_tokenised_before_they_are_needed(tiny):
+    chat = Chat(tiny)
+    chat._ids = None
+    assert _training_problems([PROBLEM], chat, 100, print) == [PROBLEM]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+def test_a_byte_level_tokenizer_labelled_llama_keeps_its_spaces(chat_with, tmp_path, model_type):
+    chat_with(TEMPLATE)
+    for name, field in (
+        ("tokenizer_config", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("config", {"model_type": model_type}),
+    ):
+        path = tmp_path / f"{name}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | field))
+    chat = Chat(tmp_path)
+    assert chat.decode(chat.encode("1 2/3")) == "1 2/3"

@@ -1,0 +1,230 @@
+"""Sets in the shapes that people publish give the right question and gold, or a stop that names the cause."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from test_data import jsonl, load, parquet  # noqa: F401 (load is a fixture)
+
+import datafiles
+from data import INSTRUCTION, load_problems
+from problems import fingerprint, load_benchmarks, load_set
+
+# ruff: noqa: F811
+FAULTS = Path(__file__).parent / "faults"
+EXPECTED = json.loads((FAULTS / "expected.json").read_text())
+SETTINGS = {"question_column": "", "answer_column": "", "instruction": "", "reward": ""}
+
+
+def pairs(problems):
+    return [(p.question, p.answer) for p in problems]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_fault_files(name):
+    problems = load_problems(str(FAULTS / name), instruction="", **EXPECTED[name]["options"])
+    assert pairs(problems) == [(p["question"], p["gold"]) for p in EXPECTED[name]["problems"]]
+
+
+@pytest.mark.parametrize(
+    "columns, question, gold",
+    [
+        ({"body": "Al has 9.", "answer": 1}, "Al has 9. Which?", "1"),
+        ({"Context": "Al has 9", "answer": 1}, "Al has 9 Which?", "1"),
+        ({"passage": "Al has 9.", "options": ["(A)7", "(B)8"], "answer": "B"}, "Al has 9. Which?\n(A)7\n(B)8", "B"),
+        ({"Choices": ["7", "8"], "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
+        ({"choices": ["1", "0"], "answer": 1}, "Which?\nA) 1\nB) 0", "B"),
+        ({"choices": ["1", "0"], "answer": "1"}, "Which?\nA) 1\nB) 0", "1"),
+        ({"choices": [7, 8], "answer": 8}, "Which?\nA) 7\nB) 8", "8"),
+        ({"choices": "['7' '8']", "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
+        ({"options": {"A": 7, "B": 8, "C": None}, "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
+        ({"choices": {"text": ["7", "8"], "label": ["1", "2"]}, "answer": "2"}, "Which?\n1) 7\n2) 8", "2"),
+        ({"choices": [{"text": "7", "right": 0}, {"text": "8"}], "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
+        ({"B": 8, "A": 7, "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
+        ({"option_a": "7", "option_b": "8", "answer": "b"}, "Which?\nA) 7\nB) 8", "b"),
+        ({"Choice 1": "7", "Choice 2": "8", "answer": "8"}, "Which?\nA) 7\nB) 8", "8"),
+    ],
+)
+def test_a_story_and_options_are_joined_and_reported(load, columns, question, gold):
+    assert pairs(load([{"question": "Which?", **columns}], instruction="")) == [(question, gold)]
+    assert "--question_template" in load.notes[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Al has 9. Which?", "Body": "Al has 9."},
+        {"question": "Which? (A) 7 (B) 8", "options": ["7", "8"]},
+        {"question": "Which?", "options": [], "context": None, "passage": ""},
+        {"question": "Which?", "choices": 4, "context": "school"},
+        {"question": "Which?", "options": {"temperature": 0.7, "seed": 1}},
+        {"question": "What is 7 + 8?", "a": 7, "b": 8},
+    ],
+)
+def test_columns_that_add_nothing_raise_no_alarm(load, row):
+    assert pairs(load([row | {"answer": 15}], instruction="")) == [(row["question"], "15")]
+    assert load.notes == []
+
+
+@pytest.mark.parametrize("gold", [2, "1"])
+def test_a_number_that_may_be_an_index_stops(load, gold):
+    rows = [{"question": "Which?", "choices": ["7", "8"], "answer": gold}]
+    with pytest.raises(ValueError, match="a.jsonl:1: .*'choices'.*--question_template"):
+        load(rows)
+    template = "{question} 1. {choices.0} 2. {choices.1}"
+    assert pairs(load(rows, question_template=template, instruction="")) == [("Which? 1. 7 2. 8", str(gold))]
+
+
+def test_the_template_reaches_columns_and_nothing_else(load):
+    rows = [{"Tale": "{answer}", "problem": "Why?", "meta": {"n": 2}, "Body": "Al has 9.", "answer": 1}]
+    latex = r" \frac{a}{b} \neq x_{n} \{1, 2\} \boxed{answer} \boxed{{answer}} {}"
+    [problem] = load(rows, question_template=r"{tale}\n{question} {meta.n}" + latex)
+    assert problem.question == "{answer}\nWhy? 2" + latex
+    assert load(rows, question_template="{question}", instruction="")[0].question == "Why?"
+    for name in ("Tail", "Tale.__class__"):
+        with pytest.raises(ValueError, match=f"a.jsonl:1: --question_template names '{name}'"):
+            load(rows, question_template="{" + name + "}")
+    assert load(rows, "test", question_template="{Tail}", instruction="")[0].question == "Al has 9. Why?"
+    assert "no column 'Tail'" in load.notes[0]
+
+
+@pytest.mark.parametrize(
+    "cell, gold",
+    [
+        ("['42']", "42"),
+        (' [ "42" ] ', "42"),
+        ("[42.0]", "42"),
+        (str([r"\frac{3}{4}"]), r"\frac{3}{4}"),
+        (r'["\frac{3}{4}"]', r"\frac{3}{4}"),
+        (json.dumps(["2π"]), "2π"),
+        (str(["f'(x)"]), "f'(x)"),
+        (str(["[1, 2]"]), "[1, 2]"),
+        (str([r"\boxed{7}"]), "7"),
+        ("[1, 2]", "[1, 2]"),
+        ("[x]", "[x]"),
+    ],
+)
+def test_a_one_item_list_written_as_text(load, cell, gold):
+    assert load([{"question": "q", "answer": cell}])[0].answer == gold
+    assert load([{"question": "q", "answer": "['42']"}], need_answer=False)[0].answer == "['42']"
+
+
+HUMAN, GOLD = {"value": "Is {1} odd?", "from": "human"}, {"from": "assistant", "ground_truth": {"value": "4"}}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps([[HUMAN, GOLD]], indent=1).encode(),
+        jsonl([[HUMAN, GOLD]] * 2),
+        jsonl([{"0": HUMAN, "1": GOLD}]),
+        jsonl([{"conversations": [HUMAN], "answer": 4}]),
+        jsonl([{"prompt": json.dumps([HUMAN]), "answer": 4}]),
+    ],
+)
+def test_from_and_value_messages(load, content):
+    assert pairs(load(content, instruction="")) == [("Is {1} odd?", "4")]
+
+
+@pytest.mark.parametrize(
+    "before, after, system",
+    [
+        ("<|im_start|>system\nHi.<|im_end|>\n<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n", True),
+        ("<｜begin▁of▁sentence｜>Hi.<｜User｜>", "<｜Assistant｜><think>\n", True),
+        ("<|start_header_id|>user<|end_header_id|>\n\n", "<|eot_id|><|start_header_id|>assistant", False),
+        ("<|user|>\n", "<|end|>\n<|assistant|>\n", False),
+        ("<bos><start_of_turn>user\n", "<end_of_turn>\n<start_of_turn>model\n", False),
+        ("<s>[INST] ", " [/INST]", False),
+    ],
+)
+def test_a_templated_prompt_is_unwrapped_or_kept_raw(load, before, after, system):
+    rows = [{"prompt": before + "Why?" + after, "answer": 1}]
+    [problem] = load(rows)
+    assert problem.question == f"Why?\n\n{INSTRUCTION}"
+    assert problem.history == ({"role": "system", "content": "Hi."},) * system
+    assert "--raw_prompts" in load.notes[0] and "(line 1)" in load.notes[0]
+    [raw] = load(rows, raw_prompts=True)
+    assert (raw.question, raw.history, raw.frame, load.notes) == ("Why?", (), (before, after), [])
+
+
+def test_a_question_that_only_mentions_tokens_keeps_every_word(load):
+    text = "A turn opens with <|user|> or <|assistant|>. How many kinds are there?"
+    assert load([{"question": text, "answer": 2}], instruction="")[0].question == text
+
+
+def test_the_flags_reach_the_loader_and_the_fingerprint(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(jsonl([{"question": "Why?", "answer": 1}]))
+    flags = ({}, {"raw_prompts": True}, {"raw_prompts": True, "question_template": "Q: {question}\nA: "})
+    sets = [load_set(str(tmp_path / "a.jsonl"), "train", SETTINGS | extra, print) for extra in flags]
+    assert [p.question.join(p.frame) for [p] in sets[1:]] == ["Why?", "Q: Why?\nA: "]
+    assert len({fingerprint(problems, False) for problems in sets}) == 3
+
+
+def test_lone_surrogates_are_named(load):
+    turns = [{"role": "system", "content": "\ud83d"}, {"role": "user", "content": "Why?"}]
+    with pytest.raises(ValueError, match="a.jsonl:1: .*surrogate"):
+        load([{"prompt": turns, "answer": 1}])
+    with pytest.raises(ValueError, match="--instruction .*surrogate"):
+        load([{"prompt": "Why?", "answer": 1}], instruction="\udcff")
+
+
+def write(folder, names):
+    """Each file holds one problem, whose question is the file's name."""
+    for name in names.split():
+        path, rows = folder / name, [{"question": name, "answer": 1}]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes({".parquet": parquet(rows), ".gz": gzip.compress(jsonl(rows))}.get(path.suffix, jsonl(rows)))
+        if path.suffix == ".arrow":
+            table = pa.Table.from_pylist(rows)
+            with pa.ipc.new_stream(path, table.schema) as file:
+                file.write_table(table)
+
+
+@pytest.mark.parametrize(
+    "train, test, others",
+    [
+        ("data/train-0.parquet data/train-1.parquet", "data/test-0.parquet", "README.md .cache/a.json data/dev.json"),
+        ("train/a/2.json train/b/10.json", "test/a/1.json", "__MACOSX/train/a.json"),
+        ("train/data-0.arrow", "validation/data-0.arrow", "dataset_dict.json train/state.json train/cache-1f.arrow"),
+        ("gsm_Train.jsonl.gz", "gsm_testset.json.gz", "extra.jsonl"),
+        ("contest.jsonl interval.jsonl", "held_out.jsonl", "eval.jsonl"),
+        ("train_test/train.jsonl", "train_test/test500.jsonl", ""),
+    ],
+)
+@pytest.mark.parametrize("pattern", ["", "/*", "/**/*.*"])
+def test_folders_and_globs_never_mix_splits(tmp_path, pattern, train, test, others):
+    write(tmp_path / "test", f"{train} {test} {others}")  # the folder's own name says nothing
+    for split, names in (("train", train), ("test", test)):
+        notes = []
+        problems = load_problems(f"{tmp_path}/test{pattern}", split, instruction="", report=notes.append)
+        assert [p.question for p in problems] == names.split()
+        assert problems[0].source.endswith(f"{problems[0].question}:1") and "of other splits" in notes[0]
+
+
+def test_folders_with_nothing_to_train_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, "a/test.jsonl b/README.md c.jsonl")
+    for spec, message in (("a", "only files of a test"), ("b", "no data files"), ("a/*.csv", "no such file")):
+        with pytest.raises((ValueError, OSError), match=message):
+            load_problems(spec)
+    assert len(load_problems("*.jsonl")) == 1
+
+
+def test_bad_and_oversized_gzip(load, monkeypatch):
+    packed = gzip.compress(b" " * 2_000_000)
+    for content in (packed[:-20], b"{}", packed[:12] + b"\xff" * 20):
+        with pytest.raises(ValueError, match="a.jsonl.gz: not a readable gzip file"):
+            load(content, name="a.jsonl.gz")
+    monkeypatch.setitem(datafiles._MAX_MB, ".jsonl", 1)
+    with pytest.raises(ValueError, match="unpacked, it is over the limit of 1 MB"):
+        load(packed, name="a.jsonl.gz")
+
+
+def test_evaluation_files_of_one_name_are_told_apart(tmp_path):
+    names = "a/test.jsonl b/test.jsonl b/dev.jsonl.gz"
+    write(tmp_path, names)
+    sets = load_benchmarks(",".join(str(tmp_path / name) for name in names.split()), 0, SETTINGS, print)
+    assert list(sets) == ["a-test.jsonl", "b-test.jsonl", "dev"]
+    assert [problem.question for [problem] in sets.values()] == names.split()
