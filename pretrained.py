@@ -4,12 +4,13 @@ import json
 import math
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -62,13 +63,7 @@ class _LateBar(tqdm):
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    causes = {
-        HFValidationError: ValueError(f"model {name!r} is neither a folder nor a hub id (owner/name)"),
-        RepositoryNotFoundError: ValueError(
-            f"model {name!r} is not a folder, and the hub does not have it or wants `hf auth login` for it"
-        ),
-    }
-    with _hub_errors(causes, f"model {name!r} is not a folder or cached, and could not be had from the hub"):
+    with _hub_errors(f"model {name!r}", "such folder, and no such model", missing=ValueError):
         return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
 
 
@@ -192,6 +187,15 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
 
 
+def _has_own_head(folder: Path) -> bool:
+    """A merge can leave a head that differs from the embedding, though the config still says that they are tied."""
+    pair = []
+    for path in weight_files(folder):
+        with suppress(SafetensorError), safe_open(path, "pt") as file:  # load_model names a damaged file
+            pair += [file.get_tensor(name) for name in {"lm_head.weight", "model.embed_tokens.weight"} & {*file.keys()}]
+    return len(pair) == 2 and not torch.equal(*pair)
+
+
 def compute_dtype(device: torch.device) -> torch.dtype:
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float32
@@ -200,6 +204,7 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def load_model(folder: Path, device: torch.device, length: int = 0, trainable: bool = True) -> Decoder:
     """A trainable model has fp32 master weights; a frozen one has its matrices in the compute dtype."""
     config = read_config(folder, length)
+    config = replace(config, tied=config.tied and not _has_own_head(folder))
     with torch.device("meta"):
         model = Decoder(config)
     model.compute_dtype = compute_dtype(device)
@@ -233,6 +238,7 @@ def export_model(model: Decoder, source: Path, target: Path) -> None:
         shutil.copyfile(path, target / path.name)
     config = read_json(source / "config.json")
     config.pop("auto_map", None)  # it names code files that the export lacks
+    config["tie_word_embeddings"] = model.config.tied
     # Left at bfloat16, transformers would round small updates away on loading.
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -92,6 +92,17 @@ def test_shards_and_a_tied_head_that_is_stored(tmp_path):
     assert gap(tied, ids(9), theirs) < 1e-4
 
 
+@pytest.mark.parametrize("shard", ["1GB", "20KB"])
+def test_a_head_that_differs_is_used_and_exported_though_the_config_says_tied(tmp_path, shard):
+    source = write_model(tmp_path / "source", shard=shard)
+    theirs = oracle(source)
+    edit_config(source, tie_word_embeddings=True)
+    assert gap(source, ids(9), theirs) < 1e-4
+    export_model(load_model(source, CPU), source, tmp_path / "out")
+    assert not read_config(tmp_path / "out").tied
+    assert gap(tmp_path / "out", ids(9), theirs) < 1e-4 and gap(tmp_path / "out", ids(9)) < 1e-4
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_export_keeps_small_updates_and_the_sources_spelling(tmp_path, family):
     source = write_model(tmp_path / "source", shard="40KB", **FAMILIES[family])
