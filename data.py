@@ -198,15 +198,17 @@ def _cell(row: dict[str, Any], names: tuple[str, ...], what: str, required: bool
 
 def _prompt(value: Any) -> tuple[str, _Messages]:
     """Split plain text or a list of chat messages into the question and the messages before it."""
-    if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']""", value):  # in a CSV cell
-        try:
+    if isinstance(value, str):
+        if not re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']""", value):
+            return value, ()
+        try:  # messages in a CSV cell
             value = json.loads(value)
         except (ValueError, RecursionError):
             raise ValueError("the chat messages in this cell are not valid JSON") from None
     if value is None or value == [] or value != value:  # pandas writes a missing value as NaN
         return "", ()
     turns = []
-    for turn in value if isinstance(value, list) else [{"role": "user", "content": value}]:
+    for turn in value if isinstance(value, list) else [value]:
         role, content = (turn.get(a, turn.get(b)) if isinstance(turn, dict) else None for a, b in _MESSAGE_KEYS)
         if not isinstance(role, str) or not isinstance(content, str):
             raise ValueError(f"the question must be text, or messages with a role and text content: {str(value)[:60]}")
