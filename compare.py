@@ -23,7 +23,7 @@ import plots
 from checkpoint import write_json
 from configurator import InputError
 from launch import checked_settings, train_all
-from runfolder import read_log
+from runfolder import _IF_ABSENT, read_log
 
 arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
 common: str = ""  # presets and flags of train.py for every arm
@@ -34,7 +34,8 @@ runs: str = ""  # comma-separated run folders or patterns: report on these, and 
 metric: str = ""  # a name in metrics.jsonl; by default every evaluation's pass@1, or else the reward
 out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the plots
 
-_SAME_ARM = ("seed", "out_dir", "run_id", "source_crc32", "kernels")  # runs of one arm may differ in these
+# Runs of one arm may differ in these. The data has its checksum.
+_SAME_ARM = ("seed", "out_dir", "run_id", "source_crc32", "kernels", "own_head", "question_template", "raw_prompts")
 _Logs = dict[str, dict[int, list[dict[str, float]]]]  # arm -> seed -> metrics.jsonl
 
 
@@ -113,10 +114,10 @@ def _read(folders: list[Path]) -> _Logs:
     logs: _Logs = defaultdict(dict)
     names: dict[str, str] = {}
     for folder in map(Path.resolve, folders):
-        config = json.loads((folder / "config.json").read_bytes())
+        config = _IF_ABSENT | json.loads((folder / "config.json").read_bytes())
         in_study = re.fullmatch(r"seed\d+", folder.name)
         name = folder.parent.name if in_study else folder.name
-        settings = repr({k: v for k, v in config.items() if k not in _SAME_ARM})
+        settings = repr({k: v for k, v in sorted(config.items()) if k not in _SAME_ARM})
         arm = str(folder.parent) if in_study else settings
         name = names.setdefault(arm, str(folder) if name in names.values() else name)
         name = str(folder) if config["seed"] in logs[name] else name

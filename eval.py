@@ -25,7 +25,7 @@ from grading import RIGHT, Grader, RewardError
 from memory import out_of_memory_advice, tune_allocator
 from model import Decoder
 from pretrained import find_model, load_model
-from problems import load_benchmarks
+from problems import _benchmark_prompts, load_benchmarks
 from ranks import Ranks, joined
 from reward import extract_answer, same_answer
 from rollout import Sampling, sample
@@ -35,6 +35,8 @@ data: str = "arithmetic"  # comma-separated names, files or hf://owner/repo/file
 limit: int = 0  # use only each set's first problems; 0 uses all
 question_column: str = ""  # where the usual names do not find it
 answer_column: str = ""  # likewise
+question_template: str = ""  # builds the question from columns, as in "{Body} {question}"
+raw_prompts: bool = False  # send prompts as they are written: no instruction, no chat template
 instruction: str = INSTRUCTION  # added to prompts that have none
 thinking: bool | None = None  # the chat template's enable_thinking
 samples: int = 4  # answers to each problem
@@ -186,7 +188,7 @@ def _run(settings: dict[str, Any], ranks: Ranks) -> None:
         benchmarks = load_benchmarks(data, limit, settings, ranks.say)
         source = find_model(model)
         chat = Chat(source, thinking)
-        prompts = {name: [chat.prompt(problem) for problem in problems] for name, problems in benchmarks.items()}
+        prompts = _benchmark_prompts(benchmarks, chat, ranks.say)
         length = max(len(prompt.ids) for part in prompts.values() for prompt in part) + max_new_tokens
         decoder = load_model(source, ranks.device, length, trainable=False)
         if kernels and ranks.device.type == "cpu":

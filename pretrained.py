@@ -4,13 +4,14 @@ import json
 import math
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -64,13 +65,7 @@ class _LateBar(tqdm):
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    causes = {
-        HFValidationError: InputError(f"model {name!r} is neither a folder nor a hub id (owner/name)"),
-        RepositoryNotFoundError: InputError(
-            f"model {name!r} is not a folder, and the hub does not have it or wants `hf auth login` for it"
-        ),
-    }
-    with _hub_errors(causes, f"model {name!r} is not a folder or cached, and could not be had from the hub"):
+    with _hub_errors(f"model {name!r}", "such folder, and no such model", missing=InputError):
         return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
 
 
@@ -198,14 +193,29 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
 
 
+def _has_own_head(folder: Path) -> bool:
+    """A merge can leave a head that differs from the embedding, though the config still says that they are tied."""
+    pair = []
+    for path in weight_files(folder):
+        with suppress(SafetensorError), safe_open(path, "pt") as file:  # load_model names a damaged file
+            pair += [file.get_tensor(name) for name in {"lm_head.weight", "model.embed_tokens.weight"} & {*file.keys()}]
+    return len(pair) == 2 and not torch.equal(*pair)
+
+
 def compute_dtype(device: torch.device) -> torch.dtype:
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
-def load_model(folder: Path, device: torch.device, length: int = 0, trainable: bool = True) -> Decoder:
-    """A trainable model has fp32 master weights; a frozen one has its matrices in the compute dtype."""
+def load_model(
+    folder: Path, device: torch.device, length: int = 0, trainable: bool = True, own_head: bool = True
+) -> Decoder:
+    """A trainable model has fp32 master weights; a frozen one has its matrices in the compute dtype.
+
+    Without `own_head`, a config's "tied" holds even beside a stored head that differs.
+    """
     config = read_config(folder, length)
+    config = replace(config, tied=config.tied and not (own_head and _has_own_head(folder)))
     with torch.device("meta"):
         model = Decoder(config)
     added = dict(_hub_tensors(model, folder)).keys() & model.state_dict().keys()

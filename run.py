@@ -27,7 +27,7 @@ from metrics import Advisor, sample_rows
 from model import Decoder
 from passes import idle_backward
 from pretrained import export_model, find_model, load_model, read_config, weight_files
-from problems import fingerprint, load_benchmarks, load_set, report_overlap, training_prompts
+from problems import _benchmark_prompts, _training_problems, fingerprint, load_benchmarks, load_set, report_overlap
 from ranks import joined, stop_requests
 from rollout import Sampling
 from runfolder import RunFolder, require_wandb
@@ -36,7 +36,7 @@ from update import Batch
 _MAY_CHANGE_ON_RESUME = (  # the model and the data are compared by content, not by name
     *("model", "data", "eval_data", "out_dir", "max_steps", "eval_every", "save_every", "keep_checkpoints"),
     *("sample_groups", "variance_every", "wandb_project", "micro_batch_tokens", "activation_checkpointing"),
-    *("cache_gb", "cuda_graphs", "kernels", "timeout_minutes", "eval_at_start"),
+    *("cache_gb", "cuda_graphs", "kernels", "timeout_minutes", "eval_at_start", "question_template", "raw_prompts"),
 )
 _MAX_SKIPPED = 3  # steps in a row with a non-finite gradient
 _GO_ON = "raise --max_steps to go on, or choose another --out_dir"
@@ -101,8 +101,8 @@ class Run(ExitStack):
 
         self._source = find_model(s.model)
         self.chat = Chat(self._source, s.thinking)
-        self.prompts = training_prompts(problems, self.chat, s.max_prompt_tokens, ranks.say)
-        self._benchmarks = {name: [self.chat.prompt(p) for p in part] for name, part in benchmarks.items()}
+        self.problems = _training_problems(problems, self.chat, s.max_prompt_tokens, ranks.say)
+        self._benchmarks = _benchmark_prompts(benchmarks, self.chat, ranks.say)
         self.sampling = Sampling(s.max_new_tokens, self.chat.stop_ids, s.temperature, 1.0, s.cache_gb, s.cuda_graphs)
         self._contents: dict[str, Any] = {
             "model_crc32": ranks.first(lambda: checkpoint.checksum(weight_files(self._source))),
@@ -132,13 +132,16 @@ class Run(ExitStack):
     def load_models(self, with_reference: bool) -> tuple[Decoder, Decoder | None]:
         """The model to train and, if asked for, a frozen copy of it."""
         new = self._s.max_new_tokens
-        longest = [max(len(p.ids) for p in part) + new for part in (self.prompts, *self._benchmarks.values())]
+        fits = read_config(self._source).window - new  # all lengths up to here give the same model
+        longest = [max(self.chat._length(problem, fits) for problem in self.problems) + new]
+        longest += [max(len(p.ids) for p in part) + new for part in self._benchmarks.values()]
         if read_config(self._source, max(longest)) != read_config(self._source, longest[0]):
             raise InputError(
                 f"a prompt of {max(longest) - new} tokens in --eval_data would switch all of training to the "
                 "model's long rope table; score that set with eval.py, or lower --max_new_tokens"
             )
-        load = partial(load_model, self._source, self.ranks.device, max(longest))
+        self._contents["own_head"] = not (self._saved and self._folder.changed({"own_head": True}))
+        load = partial(load_model, self._source, self.ranks.device, max(longest), own_head=self._contents["own_head"])
         with out_of_memory_advice(*_LOADING):
             decoder, reference = load(), load(trainable=False) if with_reference else None
         decoder.activation_checkpointing = self._s.activation_checkpointing
@@ -173,7 +176,7 @@ class Run(ExitStack):
         with short_errors(OSError):
             ranks.first(lambda: self._folder.begin(self._settings | self._contents, self._start + bool(self._saved)))
         name = s.algo + " + BiCC" * s.bicc + " + RCC" * s.rcc
-        ranks.say(f"{s.model}: {name} on {len(self.prompts)} problems, {ranks.size} x {ranks.device.type}")
+        ranks.say(f"{s.model}: {name} on {len(self.problems)} problems, {ranks.size} x {ranks.device.type}")
         if self._saved:
             ranks.say(f"resuming from {self._saved}")
         if s.eval_every and not self._benchmarks:

@@ -16,6 +16,7 @@ from configurator import InputError
 from pretrained import read_json
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
+_IF_ABSENT = {"own_head": False}  # how a run went whose config.json lacks a setting
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
@@ -34,7 +35,7 @@ class RunFolder(ExitStack):
     def claim(self) -> None:
         """Lock the folder until this object closes or the process dies."""
         if (self.path / "config.json").is_file():
-            self._stored = read_json(self.path / "config.json")
+            self._stored = _IF_ABSENT | read_json(self.path / "config.json")
         ours = ("config.json", "summary.json", "checkpoints", "model", *_LOGS)
         if "format" not in self._stored and (taken := [name for name in ours if (self.path / name).exists()]):
             raise InputError(f"{self.path} holds a {taken[0]} that is not from a run; choose another --out_dir")
@@ -50,7 +51,7 @@ class RunFolder(ExitStack):
             raise OSError(f"--out_dir={self.path} cannot be written and locked: {error.strerror}") from None
 
     def changed(self, settings: dict[str, Any]) -> list[str]:
-        """A setting that is newer than the folder counts as unchanged."""
+        """In a new folder, nothing has changed."""
         return [name for name, value in settings.items() if self._stored.get(name, value) != value]
 
     def edited(self, source: dict[str, int]) -> list[str]:

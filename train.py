@@ -31,6 +31,8 @@ model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder: Llama, Q
 data: str = "arithmetic"  # a name, a file or hf://owner/repo/file
 question_column: str = ""  # where the usual names do not find it
 answer_column: str = ""  # likewise
+question_template: str = ""  # builds the question from columns, as in "{Body} {question}"
+raw_prompts: bool = False  # send prompts as they are written: no instruction, no chat template
 instruction: str = INSTRUCTION  # added to prompts that have none
 thinking: bool | None = None  # the chat template's enable_thinking
 max_prompt_tokens: int = 1024  # longer training prompts are left out
@@ -113,7 +115,8 @@ def _train(run: Run, settings: dict[str, Any]) -> None:
         places, drawn = list(ranks.share(prompts_per_step)), 0
         for attempt in range(1 + dapo_rounds * OBJECTIVES[algo].resample):
             first = (step - 1) * prompts_per_step
-            prompts = [run.prompts[pick(len(run.prompts), (seed, attempt), first + place)] for place in places]
+            chosen = [pick(len(run.problems), (seed, attempt), first + place) for place in places]
+            prompts = [chat.prompt(run.problems[i]) for i in chosen]
             keys = [(seed, step, attempt, place) for place in places]
             with out_of_memory_advice("sampling", "lower --cache_gb or --max_new_tokens"):
                 sampled = sample(decoder, [prompt.ids for prompt in prompts], keys, group_size, run.sampling)

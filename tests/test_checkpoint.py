@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tiny import ROOT, flags, log, relative_error, saved, weights, write_model
 
 import train
@@ -191,3 +192,18 @@ def test_a_resume_is_exact_on_several_threads(tmp_path):
     finally:
         torch.set_num_threads(threads)
     assert_identical(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+def test_a_run_that_tied_a_differing_head_goes_on_tied(tiny, tmp_path):
+    """Its config.json has no own_head, and its checkpoint no second table."""
+    source = shutil.copytree(tiny, tmp_path / "m")
+    train.main(flags(tiny, tmp_path / "out", max_steps=1))
+    tensors = load_file(source / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, source / "model.safetensors")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    del config["own_head"], config["model_crc32"]
+    (tmp_path / "out/config.json").write_text(json.dumps(config))
+    for count in (2, 3):
+        train.main(flags(source, tmp_path / "out", max_steps=count))
+    train.main(flags(tiny, tmp_path / "unbroken", max_steps=3))
+    assert_identical(tmp_path / "out", tmp_path / "unbroken")
