@@ -3,8 +3,8 @@
     ρᶜ = π_θ(o | q, O∓) / π_old(o | q)
 
 ρᶜ takes the place of ρ in any clipped objective. This file builds the prompt (q, O∓), then the ratio, then the loss.
-It needs only torch, so any trainer can use it. From the paper: the ratio, and the context's 40% share. Ours: where
-the context stands, its wording, how it is cut, and the cap on the ratio. docs/method.md has the reasons.
+It needs only torch, so any trainer can use it. From the paper: the ratio, the context's 40% share, and its place
+after the question. Ours: the default place, the wording, and how a context is cut. docs/method.md has the reasons.
 Per-token tensors are (N, L): N answers, padded to L tokens.
 """
 
@@ -19,8 +19,15 @@ from torch import Tensor
 
 # The context
 
+# after_question is the paper's x = [q; O∓], inside the user's turn. after_prompt is in the assistant's.
+Place = Literal["before_question", "after_question", "after_prompt"]
+
 # The same words for both sides: they do not say whether the attempts were right.
 OPENING, SEPARATOR, CLOSING = "Other attempts at the question below:\n", "\n---\n", "\n\n"
+_LATER_WORDS = {  # the opening and closing in the other places
+    "after_question": ("\n\nOther attempts at the question above:\n", "\n\nNow give your own answer.\n"),
+    "after_prompt": ("\nOther attempts at this question:\n", "\n\nMy own attempt:\n"),
+}
 
 
 def conditioned_prompts(
@@ -32,17 +39,19 @@ def conditioned_prompts(
     share: float,
     max_new_tokens: int,
     window: int,
+    place: Place = "before_question",
 ) -> list[tuple[list[int], int]]:
     """For each answer of one group: the prompt (q, O∓), and how many of its tokens are the opposite answers'.
 
     `question` is from question_span, `answers` hold no special tokens, and `window` is the model's longest sequence.
     """
     budget, room = context_budget(share, len(prompt), max_new_tokens), window - len(prompt) - max_new_tokens
+    at = {"before_question": question[0], "after_question": question[1], "after_prompt": len(prompt)}[place]
     prompts = []
     for own in right:
         opposite = [answer for answer, other in zip(answers, right, strict=True) if other != own]  # O∓
-        context, used = pack_context(opposite, budget, room, encode)
-        prompts.append((conditioned_prompt(prompt, question[0], context), used))
+        context, used = pack_context(opposite, budget, room, encode, place)
+        prompts.append((conditioned_prompt(prompt, at, context), used))
     return prompts
 
 
@@ -59,13 +68,17 @@ def context_budget(share: float, prompt_tokens: int, max_new_tokens: int) -> int
 
 
 def pack_context(
-    opposite: Sequence[list[int]], budget: int, room: int, encode: Callable[[str], list[int]]
+    opposite: Sequence[list[int]],
+    budget: int,
+    room: int,
+    encode: Callable[[str], list[int]],
+    place: Place = "before_question",
 ) -> tuple[list[int], int]:
     """The context made of one side's answers, and how many of its tokens are theirs.
 
     The answers get `budget` tokens. With the words around them, they take at most `room`.
     """
-    opening, separator, closing = encode(OPENING), encode(SEPARATOR), encode(CLOSING)
+    opening, closing, separator = map(encode, (*_LATER_WORDS.get(place, (OPENING, CLOSING)), SEPARATOR))
     kept = [answer for answer in opposite if answer]
     left = max(0, min(budget, room - len(opening) - len(separator) * (len(kept) - 1) - len(closing)))
     # Equal shares, each answer keeping its start. Shortest first, so that what one leaves goes to the others.
@@ -77,7 +90,7 @@ def pack_context(
 
 
 def conditioned_prompt(prompt: list[int], question_start: int, context: list[int]) -> list[int]:
-    """The context goes before the question, so the answer still follows the tokens that it was sampled after."""
+    """The prompt with the context put in at an index. The tokens around it stay those that the sampler saw."""
     return prompt[:question_start] + context + prompt[question_start:]
 
 
@@ -89,6 +102,11 @@ Form = Literal["paper", "conditioned", "weight"]
 def gradient_sees_context(form: Form) -> bool:
     """Whether the pass with gradient runs on (q, O∓), or else on q."""
     return form != "weight"
+
+
+def needs_old_pass(form: Form | None) -> bool:
+    """Whether `ratio` reads its `old_logp`. With mini-batches, that takes a pass of its own."""
+    return form not in ("paper", "weight")
 
 
 def ratio(

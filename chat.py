@@ -1,10 +1,11 @@
-"""Text to token ids and back: the chat template, where the question starts, and which tokens end an answer."""
+"""Text to token ids and back: the chat template, where the question stands, and which tokens end an answer."""
 
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
+from bicc import question_span
 from configurator import InputError
 from data import _TOKEN, Problem
 from pretrained import read_json
@@ -22,6 +23,7 @@ class Prompt:
     ids: list[int]
     question_start: int  # index in ids
     opens_thinking: bool  # the template has already written <think>
+    question_end: int | None = None  # index in ids; None is the prompt's end
 
 
 class Chat:
@@ -59,11 +61,9 @@ class Chat:
         self._frames: dict[str, str] = {}
 
     def prompt(self, problem: Problem) -> Prompt:
-        text, ids = self._render(problem, problem.question), self._ids(problem, problem.question)
-        start = self._render(problem, _MARK + problem.question.replace(_MARK, "")).rindex(_MARK)
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        after = sum(end > start for _, end in encoded["offset_mapping"])
-        return Prompt(problem, ids, len(ids) - after, text.rstrip().endswith("<think>"))
+        start, end = question_span(problem.question, lambda question: self._ids(problem, question))
+        thinking = self._render(problem, problem.question).rstrip().endswith("<think>")
+        return Prompt(problem, self._ids(problem, problem.question), start, thinking, end)
 
     def _ids(self, problem: Problem, question: str) -> list[int]:
         """The whole prompt's token ids, with `question` in place of the problem's own."""

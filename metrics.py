@@ -50,7 +50,14 @@ class Means:
         """`first` marks a rollout's first update, when the policy is still the one that sampled."""
         m = batch.method
         if m.kl_coef:
-            self.add("kl", seen.kl[batch.mask])
+            self.add("kl", seen.kl[batch.kl_rows][batch.mask[batch.kl_rows]])
+        with_delta = m.needs_reference or (m.rcc and m.rcc_against == "old")
+        if with_delta:
+            self.add("rcc/cov_pooled", batch.pooled)
+            deltas = batch.delta.flatten().tolist()
+            for row in batch.members:
+                side = "right" if batch.groups[row // batch.size].right[row % batch.size] else "wrong"
+                self.add(f"rcc/delta_{side}", deltas[row])
         if first:
             logp, checked = (seen.logp, batch.rows) if batch.rescored is None else (batch.rescored, batch.checked)
             self.add("sampler_gap", (logp - batch.sampled)[checked][batch.mask[checked]].abs())
@@ -65,11 +72,11 @@ class Means:
                     self.add(f"log_w/{name}", (seen.logp - batch.sampled)[rows][side][mask[side]])
             if g.mixed:
                 self.add("margin", bicc.contrastive_margin(seen.logp[rows] - seen.old_logp[rows], right, mask, m.clip))
-            if first and g.mixed and m.bicc:
+            if g.mixed and m.bicc:
                 used = torch.tensor(batch.context_tokens[rows])
                 self.add("context/tokens", used)
                 self.add("context/share", used / (used + len(g.prompt.ids) + m.max_new_tokens))
-            if first and g.mixed and m.needs_reference:
+            if g.mixed and with_delta:
                 rewards, delta = batch.rewards[b], batch.delta[b]
                 self.add("rcc/cov", rcc.covariance(rewards, delta))
                 self.add("rcc/gap", delta[right].mean() - delta[~right].mean())
@@ -114,6 +121,11 @@ class Advisor:
             found.append(
                 f"the sampler's and the trainer's log-probs differ by more than rounding (sampler_gap is over "
                 f"{self._rounding:.2g}), so answers do not come from the policy that is trained; see docs/forking.md"
+            )
+        if fmean(row.get("rcc/flipped", 0) for row in self._recent) > 0.05:
+            found.append(
+                "RCC turns the sign of over 5% of the advantages (rcc/flipped), so right answers are pushed down or "
+                "wrong ones up: δ has outgrown its approximation. --rcc_delta=mean or a lower --lr keeps it small"
             )
         if enough and cut > 0.5:
             found.append("most answers are cut at the token limit; if that lasts, raise --max_new_tokens")

@@ -1,7 +1,7 @@
 """Advantages: GRPO's, and RCC's correction of the baseline by the covariance of reward and confidence.
 
 Rewards and δ are (..., G), with the G answers of one question on the last axis. This file needs only torch, so any
-trainer can use it. The paper gives A; the population covariance and the stopped gradient are ours.
+trainer can use it. The paper gives δ and A; the mean over tokens and the stopped gradient are ours.
 """
 
 from typing import Literal
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 Delta = Literal["mean", "sum", "conditioned", "zero"]
+Against = Literal["ref", "old"]
+Pool = Literal["group", "step"]
 
 
 def confidence(logp: Tensor, ref_logp: Tensor, mask: Tensor, kind: Delta = "mean") -> Tensor:
     """δ = log π_θ - log π_ref of each answer, from its tokens' log-probs: (N, L) -> (N,).
 
-    For "conditioned", `logp` is taken with BiCC's context. "zero" is a control that leaves A = r - mean(r).
+    "sum" is the paper's. For "conditioned", `logp` is taken with BiCC's context. "zero" is a control that leaves
+    A = r - mean(r). π_old can stand in for π_ref.
     """
     delta = (logp - ref_logp).detach().where(mask, 0).sum(-1)
     return torch.zeros_like(delta) if kind == "zero" else delta if kind == "sum" else delta / mask.sum(-1)
@@ -35,19 +38,24 @@ def covariance(rewards: Tensor, delta: Tensor) -> Tensor:
     return (centred_advantages(rewards) * centred_advantages(delta.detach())).mean(-1, keepdim=True)
 
 
-def corrected_advantages(rewards: Tensor, delta: Tensor) -> Tensor:
+def pooled_covariance(rewards: Tensor, delta: Tensor) -> Tensor:
+    """One Cov(r, δ) for all the answers of all groups, around their common means."""
+    return covariance(rewards.flatten(), delta.flatten())
+
+
+def corrected_advantages(rewards: Tensor, delta: Tensor, cov: Tensor | None = None) -> Tensor:
     """A = r - mean(r) - 2·Cov(r, δ), where δ = log π_θ - log π_ref of each answer.
 
     With importance weights v = exp(δ) ≈ 1 + δ, the baseline of least variance is
-    E[R·v²] / E[v²] ≈ E[R] + 2·Cov(R, δ). Nothing is divided by the std.
+    E[R·v²] / E[v²] ≈ E[R] + 2·Cov(R, δ). Nothing is divided by the std. Cov is each group's, unless `cov` gives one.
     """
-    return centred_advantages(rewards) - 2 * covariance(rewards, delta)
+    return centred_advantages(rewards) - 2 * (covariance(rewards, delta) if cov is None else cov)
 
 
-def centred_and_std(rewards: Tensor, delta: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def centred_and_std(rewards: Tensor, delta: Tensor | None = None, cov: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """r - baseline, and what GRPO divides it by: the population std, or with δ, which turns RCC on, 1."""
     if delta is not None:
-        return corrected_advantages(rewards, delta), torch.ones_like(delta)
+        return corrected_advantages(rewards, delta, cov), torch.ones_like(delta)
     centred = centred_advantages(rewards)
     return centred, centred.square().mean(-1, keepdim=True).sqrt() + 1e-6
 

@@ -52,6 +52,7 @@ def _check(settings: dict[str, Any]) -> None:
         "prompts_per_step max_new_tokens max_prompt_tokens max_steps updates_per_rollout", lambda x: x > 0, "above 0"
     )
     require("eval_samples keep_checkpoints micro_batch_tokens cache_gb timeout_minutes", lambda x: x > 0, "above 0")
+    require("minibatches", lambda x: x > 0, "above 0")
     require("temperature", lambda x: x > 0, "above 0, or all answers of a group would be the same")
     require("lr warmup_steps weight_decay grad_clip seed kl_coef dapo_rounds clip_high", lambda x: x >= 0, "0 or more")
     require(
@@ -66,6 +67,8 @@ def _check(settings: dict[str, Any]) -> None:
         raise InputError("--unrelated_context needs --bicc=true")
     if settings["variance_every"] and not (settings["rcc"] and settings["prompts_per_step"] > 1):
         raise InputError("--variance_every needs --rcc=true, and --prompts_per_step of 2 or more")
+    if settings["variance_every"] and settings["rcc_against"] == "old":
+        raise InputError("--variance_every measures before a rollout's first update, where --rcc_against=old has δ = 0")
     if settings["wandb_project"]:
         require_wandb()
 
@@ -88,6 +91,12 @@ class Run(ExitStack):
         s, settings, ranks, folder = self._s, self._settings, self.ranks, self._folder
         if task:
             ranks.say("the built-in task sets " + " ".join(f"--{k}={v}" for k, v in task.items()))
+        if s.minibatches > s.prompts_per_step:
+            raise InputError(f"--minibatches={s.minibatches} needs as many --prompts_per_step, since groups stay whole")
+        if s.rcc and s.rcc_against == "old" and s.minibatches == s.updates_per_rollout == 1:
+            ranks.say(
+                "warning: with one update a rollout, π_θ is π_old and RCC has nothing to correct; see --minibatches"
+            )
         if s.unrelated_context and s.prompts_per_step < 2 * ranks.size:
             raise InputError("--unrelated_context needs a --prompts_per_step that gives each rank 2 or more")
         self.grader = Grader(s.reward, s.strict)

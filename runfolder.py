@@ -16,7 +16,9 @@ from configurator import InputError
 from pretrained import read_json
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-_IF_ABSENT = {"own_head": False}  # how a run went whose config.json lacks a setting
+# How a run went whose config.json lacks a setting.
+_IF_ABSENT: dict[str, Any] = {"context_place": "before_question", "rcc_against": "ref", "rcc_cov": "group"}
+_IF_ABSENT |= {"dual_clip_always": False, "minibatches": 1, "own_head": False}
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Train a language model on math with GRPO, BiCC and RCC.
 
     python train.py                                           a small model learns arithmetic on a CPU
-    torchrun --nproc_per_node=4 train.py config/qwen3_4b.py   the paper's run
+    torchrun --nproc_per_node=4 train.py config/qwen3_4b.py config/paper.py --max_steps=3000   the paper's run
 
 Repeating a command resumes its run.
 """
@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 import configurator
-from bicc import OBJECTIVES, Algo, Form
+from bicc import OBJECTIVES, Algo, Form, Place
 from data import INSTRUCTION, pick
 from grading import Graded, RewardError
 from memory import out_of_memory_advice
 from metrics import Means
-from rcc import Delta
+from rcc import Against, Delta, Pool
 from rollout import sample
 from run import Run
 from update import Batch, Method
@@ -44,13 +44,17 @@ out_dir: str = "out"  # logs, checkpoints and the trained model
 algo: Algo = "grpo"  # the clipped objective
 bicc: bool = True  # score each answer given the answers with the opposite verdict
 rcc: bool = True  # correct the baseline by 2·Cov(reward, δ)
+context_place: Place = "before_question"  # after_question is the paper's; after_prompt is its authors' code's
 context_share: float = 0.4  # the opposite answers' share of context + prompt + max_new_tokens
 bicc_form: Form = "paper"  # conditioned: the denominator has the context too; weight: no gradient through it
 unrelated_context: bool = False  # a control for BiCC: the context is another question's answers
 rcc_delta: Delta = "mean"  # δ over an answer's tokens; conditioned: the mean, with context; zero: A = r - mean(r)
+rcc_against: Against = "ref"  # δ against the starting model, or against the policy that sampled
+rcc_cov: Pool = "group"  # Cov(reward, δ) of each group, or pooled over all answers of the step
 clip_low: float | None = None  # ε_lo; auto is the objective's own
 clip_high: float | None = None  # ε_hi; auto is the objective's own
 dual_clip: float = 3.0  # under BiCC, the cap on the ratio where A < 0; 0 turns it off
+dual_clip_always: bool = False  # cap the ratio without BiCC too, so that arms differ in one thing
 kl_coef: float = 0.0  # β of the KL term towards the starting model
 dapo_rounds: int = 3  # how often a resampling objective (dapo) may replace a group that is not mixed
 
@@ -60,7 +64,8 @@ prompts_per_step: int = 32  # over all ranks
 max_new_tokens: int = 1024  # the built-in verifier counts an answer cut here as wrong
 temperature: float = 1.0  # of sampling, and of every log-prob
 max_steps: int = 500  # rollouts; a finished run goes on if this is raised
-updates_per_rollout: int = 1  # optimizer steps, each on the whole rollout
+minibatches: int = 1  # optimizer steps that a rollout is dealt into, by whole groups
+updates_per_rollout: int = 1  # passes over all its mini-batches
 lr: float = 1e-6  # of AdamW, constant after the warm-up
 warmup_steps: int = 10  # of linear warm-up
 weight_decay: float = 0.0  # of AdamW
@@ -128,28 +133,30 @@ def _train(run: Run, settings: dict[str, Any]) -> None:
             places = [place for place in places if not groups[place].mixed]
         if OBJECTIVES[algo].resample:
             means.add("mixed_after_resampling", [g.mixed for g in groups.values()])
-        tokens = sum(ranks.gather(sum(len(answer) for g in groups.values() for answer in g.group.answers)))
         sampled_at = time.perf_counter()
 
         with out_of_memory_advice("updating", "lower --micro_batch_tokens, or set --activation_checkpointing=true"):
-            # Advantages, and BiCC's contexts.
-            batch = Batch(list(groups.values()), method, chat, decoder, reference)
+            # Advantages, and BiCC's contexts. Each mini-batch is a range of places, so all ranks have a part in it.
+            batch = Batch(list(groups.values()), method, chat, decoder, reference, ranks)
+            parts = batch.deal([place * minibatches // prompts_per_step for place in groups], minibatches, decoder)
 
             # Update.
             for parameters, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 parameters["lr"] = peak * min(1.0, step / max(1, warmup_steps))
             metrics = {"step": step, "lr": optimizer.param_groups[0]["lr"], "skipped": 0}
             if variance_every and step % variance_every == 0:
-                metrics |= gradient_variance(decoder, batch, prompts_per_step, tokens, ranks)
-            for update in range(updates_per_rollout):
-                seen = batch.backward(policy, prompts_per_step * group_size, tokens)
+                metrics |= gradient_variance(decoder, batch, prompts_per_step, batch.counts()[1], ranks)
+            for update, part in enumerate(parts * updates_per_rollout):
+                if update and rcc and rcc_against == "old":  # this δ measures how far the updates have come
+                    part.weigh(decoder)
+                seen = part.backward(policy, *part.counts())
                 norm = nn.utils.clip_grad_norm_(trained, grad_clip or torch.inf, foreach=True)
                 if norm.isfinite():  # the gradient is already summed, so all ranks decide alike
                     optimizer.step()
                 else:
                     metrics["skipped"] = 1
                 decoder.zero_grad(set_to_none=ranks.size == 1)  # DDP's gradients are views of its buckets
-                means.add_update(batch, seen, first=update == 0)
+                means.add_update(part, seen, first=update == 0)
                 means.add("loss", seen.loss * ranks.size)
                 means.add("grad_norm", norm)
 

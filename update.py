@@ -4,6 +4,7 @@ A rank has B groups of G answers. Per-token tensors are (B·G, L), and a row is 
 """
 
 import math
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from chat import Chat
 from grading import Graded
 from model import Decoder, _PerToken, _PrefixCache
 from passes import micro_batches, run_passes
+from ranks import Ranks
 from rcc import Delta
 
 
@@ -41,6 +43,10 @@ class Method:
     micro_batch_tokens: int
     unrelated_context: bool = False
     extra_loss: _PerToken | None = None
+    context_place: bicc.Place = "before_question"
+    dual_clip_always: bool = False
+    rcc_against: rcc.Against = "ref"
+    rcc_cov: rcc.Pool = "group"
 
     @property
     def clip(self) -> tuple[float, float]:
@@ -48,8 +54,16 @@ class Method:
         return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
 
     @property
+    def cap(self) -> float:
+        return self.dual_clip if self.dual_clip and (self.bicc or self.dual_clip_always) else math.inf
+
+    @property
+    def form(self) -> Form | None:
+        return self.bicc_form if self.bicc else None
+
+    @property
     def needs_reference(self) -> bool:
-        return self.kl_coef > 0 or (self.rcc and self.rcc_delta != "zero")
+        return self.kl_coef > 0 or (self.rcc and self.rcc_delta != "zero" and self.rcc_against == "ref")
 
 
 @dataclass
@@ -64,10 +78,18 @@ class Passes:
 
 
 class Batch:
-    """One rank's share of a rollout, with all that stays fixed over the updates that it serves. It may be empty."""
+    """One rank's share of a rollout, or a mini-batch of that. It may be empty. All `ranks` make each call."""
 
-    def __init__(self, groups: list[Graded], method: Method, chat: Chat, model: Decoder, reference: Decoder | None):
-        self.groups, self.method, objective = groups, method, bicc.OBJECTIVES[method.algo]
+    def __init__(
+        self,
+        groups: list[Graded],
+        method: Method,
+        chat: Chat,
+        model: Decoder,
+        reference: Decoder | None,
+        ranks: Ranks | None = None,
+    ):
+        self.groups, self.method, self._ranks = groups, method, ranks or Ranks()
         self.size = size = len(groups[0].rewards) if groups else 1
         self.answers = [answer for g in groups for answer in g.group.answers]
         self.plain = [g.prompt.ids for g in groups for _ in range(size)]
@@ -75,7 +97,8 @@ class Batch:
         self.sampled = (pad_sequence(logp, batch_first=True) if logp else torch.zeros(0, 1)).to(model.device)
         lengths = torch.tensor([len(answer) for answer in self.answers], device=model.device)
         self.mask = torch.arange(self.sampled.shape[1], device=model.device) < lengths[:, None]
-        self.rows = every = list(range(len(self.answers)))
+        every = list(range(len(self.answers)))
+        self.members = self.rows = every  # those of this mini-batch, and those of them that have an advantage
         self.kl_rows = every if method.kl_coef or method.extra_loss else []  # these terms need no advantage
 
         self.prefixes, self.context_tokens = list(self.plain), [0] * len(every)
@@ -84,33 +107,76 @@ class Batch:
             self.prefixes, self.context_tokens = [prefix for prefix, _ in contexts], [used for _, used in contexts]
 
         self.rewards = torch.tensor([g.rewards for g in groups], device=model.device).view(-1, size)  # (B, G)
-        if objective.overlong:
+        if bicc.OBJECTIVES[method.algo].overlong:
             self.rewards = self.rewards + bicc.overlong_penalty(lengths, method.max_new_tokens).view(-1, size)
         self.ref_logp = self.sampled if reference is None else self.score(reference, self.plain, every)
-        logp_now = self.score(model, self.prefixes, every) if method.rcc_delta == "conditioned" else self.sampled
-        self.delta = rcc.confidence(logp_now, self.ref_logp, self.mask, method.rcc_delta).view(-1, size)
-        centred, std = rcc.centred_and_std(self.rewards, self.delta if method.rcc else None)
-        self.advantages = objective.advantage(self.rewards, centred, std)
+        self.weigh(model, moved=False)
+        self._old_logp: Tensor | None = None  # the pass with gradient, under π_old
+
+        # Beyond rounding, a gap between the sampler's and the trainer's log-probs means two policies. If the update
+        # may score no answer as the sampler did, the longest gets a pass for that.
+        self.checked = sorted(every, key=lambda row: len(self.answers[row]))[-1:]
+        self.rescored = self.score(model, self.plain, self.checked) if method.bicc or 0 not in self.rows else None
+
+    def weigh(self, model: Decoder, moved: bool = True) -> None:
+        """Set δ and the advantages. Until the model has `moved`, the sampler's log-probs are log π_θ(o | q)."""
+        m, logp, size = self.method, self.sampled, self.size
+        if moved or m.rcc_delta == "conditioned":
+            logp = self.score(model, self.prefixes if m.rcc_delta == "conditioned" else self.plain, self.members)
+        against = self.ref_logp if m.rcc_against == "ref" else self.sampled
+        self.delta = rcc.confidence(logp, against, self.mask, m.rcc_delta).view(-1, size)
+        pairs = torch.stack([self.rewards.flatten(), self.delta.flatten()])[:, self.members]
+        self.pooled = rcc.pooled_covariance(*torch.cat(self._ranks.gather(pairs.cpu()), dim=1)).to(logp.device)
+        cov = self.pooled if m.rcc_cov == "step" else None
+        centred, std = rcc.centred_and_std(self.rewards, self.delta if m.rcc else None, cov)
+        self.advantages = bicc.OBJECTIVES[m.algo].advantage(self.rewards, centred, std)
 
         # A group gets no pass if its A is 0, and so is its term at a trial ratio. It still counts in the normaliser.
         A = self.advantages.flatten()
-        trial, _ = bicc.surrogate(method.algo, self.sampled - 0.1, self.sampled, A, self.mask, method.clip)
+        trial, _ = bicc.surrogate(m.algo, self.sampled - 0.1, self.sampled, A, self.mask, m.clip)
         learns = ((A != 0) | trial.any(1)).view(-1, size).any(1).tolist()
-        self.rows = [row for row in every if learns[row // size]]
-        self._old_logp: Tensor | None = None  # the first update's own pass
+        self.rows = [row for row in self.members if learns[row // size]]
 
-        # Beyond rounding, a gap between the sampler's and the trainer's log-probs means two policies. If the update
-        # will score no answer as the sampler did, the longest gets a pass for that.
-        self.checked = sorted(every, key=lambda row: len(self.answers[row]))[-1:]
-        self.rescored = self.score(model, self.plain, self.checked) if method.bicc or not self.rows else None
+    def only(self, groups: list[int]) -> "Batch":
+        """The same batch, with these groups alone in its loss."""
+        part = copy(self)
+        part.members, part.rows, part.kl_rows = (
+            [row for row in rows if row // self.size in groups] for rows in (self.members, self.rows, self.kl_rows)
+        )
+        return part
+
+    def deal(self, numbers: list[int], count: int, model: Decoder) -> list["Batch"]:
+        """`count` mini-batches, with group b in the one of numbers[b]. Call this while the model is still π_old."""
+        parts = [self.only([b for b, number in enumerate(numbers) if number == n]) for n in range(count)]
+        for part in parts[1:]:  # the first meets π_old in its own pass
+            needed = bicc.needs_old_pass(self.method.form)
+            part._old_logp = part.score(model, self._with_gradient) if needed else self.sampled * torch.nan
+        return parts
+
+    def counts(self) -> tuple[int, int]:
+        """The answers and the tokens of this optimizer step, over all ranks."""
+        answers, tokens = zip(*self._ranks.gather((len(self.members), int(self.mask[self.members].sum()))), strict=True)
+        return sum(answers), sum(tokens)
+
+    @property
+    def _with_gradient(self) -> list[list[int]]:
+        return self.prefixes if bicc.gradient_sees_context(self.method.bicc_form) else self.plain
 
     def _contexts(self, b: int, chat: Chat, window: int) -> list[tuple[list[int], int]]:
         m, prompt, right = self.method, self.groups[b].prompt, self.groups[b].right
         # The control takes as many answers as the opposite side has, but from the group before this one.
         answers = [chat.words_only(a) for a in self.groups[b - 1 if m.unrelated_context else b].group.answers]
-        question = prompt.question_start, len(prompt.ids)
+        question = prompt.question_start, prompt.question_end or len(prompt.ids)
         return bicc.conditioned_prompts(
-            prompt.ids, question, answers, right, chat.encode, m.context_share, m.max_new_tokens, window
+            prompt.ids,
+            question,
+            answers,
+            right,
+            chat.encode,
+            m.context_share,
+            m.max_new_tokens,
+            window,
+            m.context_place,
         )
 
     def _logp(self, model: nn.Module, prefixes: list[list[int]], rows: list[int], **options: Any) -> Tensor:
@@ -133,19 +199,16 @@ class Batch:
         """Add the loss's gradient to the policy's. `answers` and `tokens` are the step's counts over all ranks."""
         m, model = self.method, getattr(policy, "module", policy)
         weights = bicc.token_weights(m.algo, self.mask, answers, tokens, m.max_new_tokens)
-        A, form = self.advantages.flatten(), m.bicc_form if m.bicc else None
-        cap = m.dual_clip if m.bicc and m.dual_clip else math.inf
-        zeros = torch.zeros_like(self.sampled)
+        A, zeros = self.advantages.flatten(), torch.zeros_like(self.sampled)
         seen = Passes(logp=zeros.clone(), old_logp=zeros.clone(), clipped=zeros.bool(), kl=zeros.clone())
 
         # Each pass is (rows, their prefixes, whether it carries the objective, whether it carries the other terms).
-        prefixes = self.prefixes if bicc.gradient_sees_context(m.bicc_form) else self.plain
-        if prefixes == self.plain:
+        if (prefixes := self._with_gradient) == self.plain:
             plan = [(rows, prefixes, True, True) for rows in self._split(self.kl_rows or self.rows, prefixes)]
         else:  # the other terms never see a context
             plan = [(rows, prefixes, True, False) for rows in self._split(self.rows, prefixes)]
             plan += [(rows, self.plain, False, True) for rows in self._split(self.kl_rows, self.plain)]
-        own = zeros.clone()
+        own = self.sampled.clone()
 
         def loss_of(i: int, cache: _PrefixCache | None) -> Tensor:
             rows, prefixes, with_objective, with_others = plan[i]
@@ -159,9 +222,9 @@ class Batch:
                 own[rows] = logp.detach()
                 old = (own if self._old_logp is None else self._old_logp)[rows]
                 logp, old = bicc.ratio(
-                    form, logp, old, self.sampled[rows], lambda: self.score(model, self.prefixes, rows)[rows]
+                    m.form, logp, old, self.sampled[rows], lambda: self.score(model, self.prefixes, rows)[rows]
                 )
-                gain, seen.clipped[rows] = bicc.surrogate(m.algo, logp, old, A[rows], mask, m.clip, cap)
+                gain, seen.clipped[rows] = bicc.surrogate(m.algo, logp, old, A[rows], mask, m.clip, m.cap)
                 loss, seen.logp[rows], seen.old_logp[rows] = loss - gain, logp.detach(), old
             return (weights[rows] * loss).sum()
 

@@ -3,7 +3,6 @@
 Neither advantage is divided by the std: RCC drops that division, which alone would shrink the gradient.
 """
 
-from copy import copy
 from dataclasses import replace
 
 import torch
@@ -27,9 +26,8 @@ def gradient_variance(model: Decoder, batch: Batch | None, groups: int, tokens: 
         squares = 0.0
         for b in range(len(batch.groups) if batch else 0):
             assert batch
-            one = copy(batch)
+            one = batch.only([b])
             one.method, one.kl_rows = replace(batch.method, kl_coef=0.0, extra_loss=None), []
-            one.rows = [row for row in batch.rows if row // batch.size == b]
             one.advantages = (batch.advantages if name == "rcc" else rcc.centred_advantages(batch.rewards)) * groups
             if one.rows:
                 model.zero_grad(set_to_none=False)

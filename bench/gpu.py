@@ -118,7 +118,7 @@ def _ours(raw: dict[str, Any], chat: Chat, prompts: list[list[int]], new: int) -
     _timed("our GRPO update, warming up", lambda: update(new, None, 4096))
     updating = _timed("our GRPO update", lambda: update(new, None, 4096))
 
-    # One rank of four under the paper's preset: all weights and gradients, about a quarter of Adam, and the reference.
+    # One rank of four under config/qwen3_4b.py: all weights and gradients, about a quarter of Adam, and the reference.
     with _DEVICE:
         reference = Decoder(model.config).to(_DEVICE).requires_grad_(False)
     for p in reference.parameters():
@@ -137,7 +137,7 @@ def _ours(raw: dict[str, Any], chat: Chat, prompts: list[list[int]], new: int) -
             model.zero_grad(set_to_none=False)
 
     if math.isnan(_timed("one rank of four: two BiCC + RCC steps at full length", two_steps)):
-        raise SystemExit("the paper's preset does not fit this GPU")
+        raise SystemExit("config/qwen3_4b.py does not fit this GPU")
     return min(eager, graphs), updating
 
 

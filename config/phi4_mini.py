@@ -1,4 +1,4 @@
-"""The paper's settings for Phi-4-mini-instruct, meant for 4 GPUs of 80 GB. The number of steps is ours."""
+"""Phi-4-mini-instruct on DAPO's problems, sized for 4 GPUs of 80 GB. config/paper.py adds the paper's method."""
 
 model = "microsoft/Phi-4-mini-instruct"
 data = "dapo"

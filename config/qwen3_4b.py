@@ -1,4 +1,4 @@
-"""The paper's settings for Qwen3-4B-Instruct-2507, meant for 4 GPUs of 80 GB. The number of steps is ours."""
+"""Qwen3-4B-Instruct-2507 on DAPO's problems, sized for 4 GPUs of 80 GB. config/paper.py adds the paper's method."""
 
 model = "Qwen/Qwen3-4B-Instruct-2507"
 data = "dapo"

@@ -20,7 +20,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 
 class BiCCTrainer(GRPOTrainer):
-    context_share = 0.4
+    context_share, context_place = 0.4, "before_question"
 
     def __init__(self, model: Any, reward_funcs: Any, args: GRPOConfig, **kwargs: Any) -> None:
         # RCC needs π_ref, which TRL loads and scores only if beta is not 0. The loss gets the real value.
@@ -65,7 +65,9 @@ class BiCCTrainer(GRPOTrainer):
             turns, group = inputs[first]["prompt"], slice(first, first + G)
             question, ids = turns[-1]["content"], partial(self._prompt_ids, turns)
             span, right = bicc.question_span(question, ids), (self.rewards[group] >= 0.5).tolist()
-            conditioned = bicc.conditioned_prompts(ids(question), span, words[group], right, encode, *limits)
+            conditioned = bicc.conditioned_prompts(
+                ids(question), span, words[group], right, encode, *limits, self.context_place
+            )
             prompts += [answers.new_tensor(prompt) for prompt, _ in conditioned]
         out["context_ids"] = pad_sequence(prompts, True, tokenizer.pad_token_id, "left")
         out["context_mask"] = pad_sequence([torch.ones_like(prompt) for prompt in prompts], True, 0, "left")

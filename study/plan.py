@@ -87,5 +87,9 @@ def chains(root: Path) -> Part:
 
 
 def paper(preset: str) -> Part:
-    """The paper's tables, with the model, data, benchmarks and learning rate of a preset."""
-    return Part(Path(preset).stem, [preset], _MAIN | _PAPER_ABLATIONS, range(1), 50)
+    """The paper's tables and method, with the model, data, benchmarks and learning rate of a preset.
+
+    The paper's two models get its number of steps, and any other preset keeps its own.
+    """
+    steps = ["--max_steps=3000"] * (Path(preset).stem in ("qwen3_4b", "phi4_mini"))
+    return Part(Path(preset).stem, [preset, "config/paper.py", *steps], _MAIN | _PAPER_ABLATIONS, range(1), 50)

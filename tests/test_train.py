@@ -92,6 +92,9 @@ def test_a_cut_answer_is_wrong_unless_a_custom_reward_says_otherwise():
         (dict(context_share=1), "--context_share"),
         (dict(lr=-1), "--lr"),
         (dict(dual_clip=0.5), "--dual_clip"),
+        (dict(minibatches=0), "--minibatches must be above 0"),
+        (dict(minibatches=5), "as many --prompts_per_step"),
+        (dict(rcc_against="old", variance_every=1), "has δ = 0"),
         (dict(data="absent.jsonl"), "absent.jsonl: no such file"),
         (dict(eval_data="gsm8"), "gsm8k"),
         (dict(model="/absent/folder"), "neither a folder nor a hub id"),
@@ -172,7 +175,14 @@ def test_the_papers_presets_run_on_dapo(public_data, tmp_path, preset, config):
     source, sets = write_model(tmp_path / "m", **raw | small), public_data / "benchmarks"
     own = dict(model=source, out_dir=tmp_path / "out", max_steps=2, eval_limit=1, reward=f"{REWARDS}:coin")
     own |= dict(data=sets / "dapo_math_17k_sample.parquet", eval_data=f"{sets}/amc23.jsonl,{sets}/aime25.jsonl")
-    train.main([f"config/{preset}.py", *(f"--{name}={value}" for name, value in own.items())])
+    train.main(
+        [
+            f"config/{preset}.py",
+            "config/paper.py",
+            "--max_steps=3000",
+            *(f"--{name}={value}" for name, value in own.items()),
+        ]
+    )
     rows = log(tmp_path / "out")
     assert [row["step"] for row in rows] == [0, 1, 2] and rows[2]["eval/aime25/samples"] == 32
     assert rows[2]["grad_norm"] > 0 and rows[2]["context/tokens"] > 0

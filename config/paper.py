@@ -1,0 +1,18 @@
+"""The paper's method alone. It stacks on any other preset, model or data, and sets no size, rate or number of steps.
+
+[paper] is what summaries of the paper say, and [script] what only the authors' training script does.
+The script also samples at temperature 0.2 and top-p 0.7, which would bias the ratio, so that is not taken over.
+"""
+
+bicc = True  # [paper]
+bicc_form = "paper"  # [paper] the denominator has no context
+context_place = "after_question"  # [paper] x = [q; O∓]
+context_share = 0.4  # [paper]
+rcc = True  # [paper]
+rcc_delta = "sum"  # [paper] as its formula reads. On a small model it turned the sign of 15 to 25% of the advantages.
+rcc_against = "ref"  # [paper]
+rcc_cov = "step"  # [paper] it appears to pool over prompts
+minibatches = 2  # [script]
+dual_clip = 10  # [script]
+dual_clip_always = True  # [script] in every arm
+weight_decay = 0.1  # [script]
