@@ -54,8 +54,11 @@ _STORY = re.compile(r"body|story|passage|paragraph|context|premise|scenario|back
 _OPTIONS = re.compile(r"(answer.?|mc.?|multiple.?choice.?)?(options|choices)|(option|choice).?[a-j\d]", re.I)
 _VAGUE_OPTIONS = re.compile(r"(answer.?|opt?.?)?[a-j]|option|choice|opts|candidates|alternatives", re.I)
 _WORDS = re.compile(r"[\s,;|]|[^\x00-\x7f]")
-_ITEM = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\])*+)\1|-?\d[\d.]*+""", re.S)  # of a list that was written as text
+_ITEM = re.compile(
+    r"""(["'])((?:\\.|(?!\1)[^\\])*+)\1|-?\d[\d.]*+(?:e[-+]?\d+)?+""", re.S
+)  # of a list that was written as text
 _LIST = re.compile(rf"\s*+\[(?:\s*+(?:{_ITEM.pattern})\s*+,?)+\]\s*", re.S)
+_NUMBER_THEM = "lay the options out with --question_template"
 # In a template: a typed \n, LaTeX with its arguments, or {column}.
 _FIELD = re.compile(r"(\\n(?![a-z]))|(?:\\[a-zA-Z]+|[_^])(?:\{+[^{}]*\}+)+|\{([^\W\d][\w .-]*)\}")
 # The control tokens of the usual chat templates, and those that open a turn.
@@ -111,7 +114,7 @@ def load_problems(
     found: dict[_Key, tuple[str, Problem]] = {}
     conflicts: dict[_Key, list[str]] = {}
     noted: dict[str, list[str]] = defaultdict(list)  # what was done, and to which lines
-    repeats, blanks = [], []
+    repeats, blanks, indexed = [], [], set[bool]()
     for line, row in _folder_rows(file, split, {name.lower() for name in questions + answers}, report):
         template, changes = question_template, []
         if template and (split == "test" or spec in _NAMED) and (absent := _absent(template, row)):
@@ -121,13 +124,19 @@ def load_problems(
             question, history = _prompt(value)
             column, cell = _cell(row, answers, "answer", answer_required)
             answer = _gold(column, cell, need_answer)
-            stories, options = _parts(tuple(row), len(answer) == 1 and "A" <= answer.upper() <= "J")
+            stories, options = _parts(tuple(row), bool(re.fullmatch(r"\(?[A-Ja-j][).]?", answer)))
+            # A template that only frames the question leaves the joins on. Messages are complete.
+            joins = template != "{question}" and {name for _, name in _FIELD.findall(template)} <= {"", "question"}
+            if joins and (stories or options) and question.strip() and not isinstance(value, list):
+                question = _joined(row, question, stories, options, changes)
             if template and question.strip():
                 question = _filled(template, row, question.strip())
-            elif (stories or options) and question.strip() and not isinstance(value, list):  # messages are complete
-                question = _joined(row, question, stories, options, changes)
-            if options and answer.isdecimal():
-                answer = _letter(row, options, question, cell, changes) or answer
+            items = _options(row, options)
+            if answer.isdecimal() and items and isinstance(items, list) and (joins or _text(items) in question):
+                letter = _letter(items, options, cell, changes)
+                answer, indexed = letter or answer, indexed | {bool(letter)}
+                if len(indexed) > 1:
+                    raise InputError(f"only some answers can be an index into {options[0]!r}; {_NUMBER_THEM}")
             question, history, frame = _unwrapped(question, history, raw_prompts, bool(template), changes)
         except ValueError as error:
             raise InputError(f"{spec}:{line}: {error}") from None
@@ -232,7 +241,7 @@ def _listed(value: Any) -> Any:
 def _text(value: Any) -> str:
     """A cell as a part of the question. A list or a dict holds options, which get a line and a label each."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC
-        value = dict(zip(value.get("label", ascii_uppercase), value["text"], strict=False))
+        value = dict(zip(value.get("label") or ascii_uppercase, value["text"], strict=False))
     elif isinstance(value, list):
         if re.match(r"\(?A ?[).:].*\n\(?B ?[).:]", lines := "\n".join(map(_text, value)), re.I | re.S):
             return lines
@@ -247,7 +256,7 @@ def _text(value: Any) -> str:
 def _parts(columns: tuple[str, ...], lettered: bool) -> tuple[list[str], list[str]]:
     """The columns that hold a story, and those that hold options: one for all, or one for each."""
     named, vague = (sorted(filter(pattern.fullmatch, columns)) for pattern in (_OPTIONS, _VAGUE_OPTIONS))
-    options = named or vague * lettered
+    options = named or vague * (lettered or {"A", "B", "C", "D"} <= {*columns})
     return [*filter(_STORY.fullmatch, columns)], [name for name in options if name[-1] in "sS"][:1] or options
 
 
@@ -258,31 +267,38 @@ def _options(row: dict[str, Any], columns: list[str]) -> Any:
 def _joined(row: dict[str, Any], question: str, stories: list[str], options: list[str], changes: list[str]) -> str:
     """The story, the question and the options, without what the question already holds."""
     # One word is a tag, and not a story or a set of options.
-    texts = {name: text for name in stories if isinstance(row[name], str) and _WORDS.search(text := row[name].strip())}
-    texts = {name: text for name, text in texts.items() if text not in question and question.strip() not in text}
-    choices = _text(_options(row, options))
-    items = re.split(r"(?<!\S)\(?[A-Ja-j\d] ?[).:]", choices)
-    known = re.search(r"\b[Bb2] ?[).:}]", question) and all(item.strip() in question for item in items)
+    texts = {name: text for name in stories if _WORDS.search(text := _story(row[name])) and text not in question}
+    question = "" if any(question.strip() in text for text in texts.values()) else question
+    choices, whole = _text(_options(row, options)), " ".join([*texts.values(), question.strip()]).strip()
+    items = [item.strip() for item in re.split(r"(?<!\S)\(?[A-Ja-j\d] ?[).:]", choices)]
+    labelled = (re.search(r"\b[A-Ja-j] ?[).:}][\s)}$\\]*" + re.escape(item), whole) for item in items if item)
+    known = choices in whole or all(labelled)
     if known or not _WORDS.search(choices) or (len(items) < 3 and isinstance(_options(row, options), dict)):
         choices = ""
     if not (names := [*texts, *options * bool(choices)]):
         return question
     changes.append(f"question(s) joined with {', '.join(map(repr, names))}; --question_template sets another way")
-    return " ".join([*texts.values(), question.strip()]) + "\n" * bool(choices) + choices
+    return whole + "\n" * bool(choices) + choices
 
 
-def _letter(row: dict[str, Any], options: list[str], question: str, gold: Any, changes: list[str]) -> str:
+def _story(value: Any) -> str:
+    """Text, a list of sentences, or a table's rows."""
+    if isinstance(value, list):
+        return "\n".join(" | ".join(map(str, part)) if isinstance(part, list) else _text(part) for part in value)
+    return value.strip() if isinstance(value, str) else ""
+
+
+def _letter(items: list[Any], options: list[str], gold: Any, changes: list[str]) -> str:
     """The option that a number stands for, as in MMLU; "" if the number is the answer itself."""
-    items = _options(row, options)
-    if not (items and isinstance(items, list) and _text(items) in question):
+    if float(_gold("", gold, True)) > len(items):
         return ""
     if type(gold) is int and isinstance(items[0], str):
         if len(options) == 1 and gold < min(len(items), 26):
             changes.append(f"answer(s) read as an index from 0 into {options[0]!r}, and made a letter")
             return ascii_uppercase[gold]
-    elif float(_gold("", gold, True)) > len(items) or _text(gold) in map(_text, items):
+    elif _text(gold) in map(_text, items):
         return ""
-    raise InputError(f"the answer {gold} may be an index into {options[0]!r}; number them with --question_template")
+    raise InputError(f"the answer {gold} may be an index into {options[0]!r}; {_NUMBER_THEM}")
 
 
 def _absent(template: str, row: dict[str, Any]) -> str:

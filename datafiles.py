@@ -58,6 +58,16 @@ class _WrittenFloat(float):
 _JSON = json.JSONDecoder(parse_float=_WrittenFloat, strict=False)
 
 
+def _split_of(name: str) -> str:
+    """By the last split word in a path. A test word in the file's own name, or a folder called test, overrules."""
+    *folders, file = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().split("/")
+    above, own = (
+        [kind for mark in _SPLIT.finditer(part) for kind, word in mark.groupdict().items() if word]
+        for part in ("/".join(folders), file)
+    )
+    return "test" if "test" in own + folders else ["", *above, *own][-1]
+
+
 def _folder_rows(
     spec: str, split: str, header_names: Collection[str], report: Callable[[str], None]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -72,14 +82,17 @@ def _folder_rows(
     splits: dict[str, list[str]] = {}
     for path in {path for top in map(Path, found) for path in (top, *top.rglob("*")) if path.is_file()}:
         if _format(name := path.relative_to(root).as_posix()) in _MAX_MB and not _NOT_ROWS.search(name):
-            kinds = [kind for mark in _SPLIT.finditer(name.lower()) for kind, word in mark.groupdict().items() if word]
-            splits.setdefault(kinds[-1] if kinds else "", []).append(name)
+            splits.setdefault(_split_of(name), []).append(name)
     usable = ("train", "") if split == "train" else ("test", "dev", "", "train")
     if not (names := next((splits.pop(kind) for kind in usable if kind in splits), None)):
         cause = "only files of a test or validation split; to train on one, name it" if splits else "no data files"
         raise InputError(f"{spec}: found {cause}")
     if others := sorted(itertools.chain(*splits.values())):
         report(f"{spec}: left out {len(others):,} file(s) of other splits, such as {others[0]}")
+    if len({re.sub(r"\d+", "", Path(name).name) for name in names}) > 1:  # not shards, so perhaps not one set
+        report(
+            f"{spec}: read {len(names):,} files as one set: {', '.join(sorted(names)[:4])}{', ...' * (len(names) > 4)}"
+        )
     for name in sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), Path(name).name), name)):
         for line, row in read_rows(os.path.join(root, name), header_names, report):
             yield f"{name}:{line}", row

@@ -26,6 +26,8 @@ def load_set(spec: str, split: Literal["train", "test"], settings: dict[str, Any
     options = {name: settings[name] for name in ("question_column", "answer_column", "instruction")}
     options |= {name: settings[name] for name in ("question_template", "raw_prompts") if name in settings}
     problems = load_problems(spec, split, need_answer=built_in, report=report, **options)
+    if any(p.frame == ("", "") for p in problems[:1]) and not options.get("question_template"):
+        report(f"{dataset_name(spec)}: under --raw_prompts, its bare questions get no chat template or instruction")
     if built_in and (unreadable := [p for p in problems[:_CHECKED_GOLDS] if not is_readable(p.answer)]):
         among = f" among the first {_CHECKED_GOLDS:,}" * (len(problems) > _CHECKED_GOLDS)
         report(

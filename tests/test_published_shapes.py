@@ -42,6 +42,12 @@ def test_fault_files(name):
         ({"options": {"A": 7, "B": 8, "C": None}, "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
         ({"choices": {"text": ["7", "8"], "label": ["1", "2"]}, "answer": "2"}, "Which?\n1) 7\n2) 8", "2"),
         ({"choices": [{"text": "7", "right": 0}, {"text": "8"}], "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
+        ({"options": ["10", "12"], "answer": 12}, "Which?\nA) 10\nB) 12", "12"),
+        ({"choices": {"text": ["7", "8"], "label": None}, "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
+        ({"A": 7, "B": 8, "answer": "(B)"}, "Which?\nA) 7\nB) 8", "(B)"),
+        ({"Body": "Al has 9. Which?", "answer": 1}, "Al has 9. Which?", "1"),
+        ({"context": ["Al has 9.", "Bo has 2."], "answer": 1}, "Al has 9.\nBo has 2. Which?", "1"),
+        ({"table": [["Al", 9], ["Bo", 2]], "answer": 1}, "Al | 9\nBo | 2 Which?", "1"),
         ({"B": 8, "A": 7, "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
         ({"option_a": "7", "option_b": "8", "answer": "b"}, "Which?\nA) 7\nB) 8", "b"),
         ({"Choice 1": "7", "Choice 2": "8", "answer": "8"}, "Which?\nA) 7\nB) 8", "8"),
@@ -77,6 +83,24 @@ def test_a_number_that_may_be_an_index_stops(load, gold):
     assert pairs(load(rows, question_template=template, instruction="")) == [("Which? 1. 7 2. 8", str(gold))]
 
 
+def test_options_are_told_from_the_questions_own_numbers(load):
+    rows = [
+        {"question": "Compute 13 - 4*3 + 2.", "choices": ["1", "2", "3", "4"], "answer": 2},
+        {"question": "Which is prime? (A) 21 (B) 23", "choices": ["21", "23"], "answer": 1},
+    ]
+    expected = [("Compute 13 - 4*3 + 2.\nA) 1\nB) 2\nC) 3\nD) 4", "C"), (rows[1]["question"], "B")]
+    assert pairs(load(rows, instruction="")) == expected
+    assert pairs(load(rows, instruction="", question_template="Q: {question}")) == [("Q: " + q, a) for q, a in expected]
+    with pytest.raises(ValueError, match="a.jsonl:3: only some answers"):
+        load([*rows, {"question": "3*4?", "choices": ["10", "12"], "answer": 12}])
+
+
+@pytest.mark.parametrize("other", ["mathTest.jsonl", "test/train_problems.jsonl", "test_no_train_overlap.jsonl"])
+def test_a_test_file_stays_out_of_training(tmp_path, other):
+    write(tmp_path, f"mathTrain.jsonl {other}")
+    assert [p.question for p in load_problems(str(tmp_path), instruction="")] == ["mathTrain.jsonl"]
+
+
 def test_the_template_reaches_columns_and_nothing_else(load):
     rows = [{"Tale": "{answer}", "problem": "Why?", "meta": {"n": 2}, "Body": "Al has 9.", "answer": 1}]
     latex = r" \frac{a}{b} \neq x_{n} \{1, 2\} \boxed{answer} \boxed{{answer}} {}"
@@ -96,6 +120,7 @@ def test_the_template_reaches_columns_and_nothing_else(load):
         ("['42']", "42"),
         (' [ "42" ] ', "42"),
         ("[42.0]", "42"),
+        ("[1e-05]", "0.00001"),
         (str([r"\frac{3}{4}"]), r"\frac{3}{4}"),
         (r'["\frac{3}{4}"]', r"\frac{3}{4}"),
         (json.dumps(["2π"]), "2π"),
