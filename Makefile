@@ -7,7 +7,7 @@ train: .venv/.requirements
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.requirements-dev
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.requirements-dev
 	$(BIN)/ruff check .

@@ -104,11 +104,6 @@ def gradient_sees_context(form: Form) -> bool:
     return form != "weight"
 
 
-def needs_old_pass(form: Form | None) -> bool:
-    """Whether `ratio` reads its `old_logp`. With mini-batches, that takes a pass of its own."""
-    return form not in ("paper", "weight")
-
-
 def ratio(
     form: Form | None, logp: Tensor, old_logp: Tensor, sampled: Tensor, conditioned: Callable[[], Tensor]
 ) -> tuple[Tensor, Tensor]:
@@ -165,7 +160,10 @@ def _aspo(logp: Tensor, d: Tensor, A: Tensor, mask: Tensor, eps: _Clip, cap: flo
 
 @dataclass(frozen=True)
 class Objective:
-    """Σ term / normaliser, over all tokens of an optimizer step. The defaults are GRPO's."""
+    """Σ term / normaliser, over all tokens of an optimizer step. The defaults are GRPO's.
+
+    A term sees one micro-batch and an advantage one rank's groups, so neither should take statistics across groups.
+    """
 
     term: Callable[[Tensor, Tensor, Tensor, Tensor, _Clip, float], _Terms] = _ppo
     clip: _Clip = (0.2, 0.2)
@@ -233,4 +231,4 @@ def contrastive_margin(log_ratio: Tensor, right: Tensor, mask: Tensor, clip: tup
     return rho_plus - rho_minus
 
 
-CLIP_RANGES = {name: objective.clip for name, objective in OBJECTIVES.items()}  # released name
+CLIP_RANGES = {name: objective.clip for name, objective in OBJECTIVES.items()}  # as Method.clip reads them

@@ -23,6 +23,7 @@ from configurator import InputError
 from ranks import Ranks
 
 FORMAT = 1
+_NUMBER = ".number"  # ends the key of a state that is no tensor, as in some optimizers that a fork may use
 
 
 def checksum(paths: Iterable[Path]) -> int:
@@ -94,10 +95,16 @@ def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: R
     """All ranks call this. Older checkpoints go only after the new one is whole."""
     folder, shards = root / f"step-{step:06d}", root / ".shards"
     local, parameters = _own_parameters(model, optimizer)
+    optimized = {p for group in optimizer.param_groups for p in group["params"]}
+    if ranks.rank == 0:  # a layer that was frozen on resuming must not fall back to the source's weights
+        parameters |= {name: p for name, p in model.named_parameters() if hasattr(p, "_resumed") and p not in optimized}
     tensors = {
-        f"{name}/{kind}": tensor.detach()
+        f"{name}/{kind}" + _NUMBER * (not torch.is_tensor(value)): torch.as_tensor(
+            value, dtype=torch.float64 if type(value) is float else None
+        ).detach()
         for name, p in parameters.items()
-        for kind, tensor in {"weight": p, **local.state.get(p, {})}.items()
+        for kind, value in {"weight": p, **local.state.get(p, {})}.items()
+        if value is not None
     }
 
     def clear_leftovers() -> None:
@@ -163,6 +170,7 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 name, kind = key.split("/")
                 if kind == "weight":
-                    parameters[name].copy_(file.get_tensor(key))
+                    parameters[name].copy_(file.get_tensor(key))._resumed = True  # type: ignore[attr-defined]
                 elif name in own:  # fused AdamW wants even its step count on the parameter's device
-                    local.state[own[name]][kind] = file.get_tensor(key).to(own[name].device, copy=True)
+                    value = file.get_tensor(key).to(own[name].device, copy=True)
+                    local.state[own[name]][kind.removesuffix(_NUMBER)] = value.item() if _NUMBER in kind else value

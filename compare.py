@@ -76,8 +76,8 @@ def _parse_arms() -> dict[str, list[str]]:
         name, colon, flags = map(str.strip, arm.partition(":"))
         if not colon or not re.fullmatch(r"\w[\w.+=-]*", name) or name in parsed:
             raise InputError(f"--arms must be `name: flags; name: flags` with distinct plain names, not {arm!r}")
-        parsed[name] = shlex.split(common) + shlex.split(flags)
         try:
+            parsed[name] = shlex.split(common) + shlex.split(flags)
             checked_settings(parsed[name])
         except ValueError as error:
             raise InputError(f"arm {name}: {error}") from None

@@ -93,6 +93,8 @@ def read_preset(name: str) -> dict[str, Any]:
         raise InputError(f"{name!r} is not a --flag=value, a preset file, or a preset that ships ({shipped})")
     try:
         statements = ast.parse(path.read_bytes()).body
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
     except SyntaxError as error:
         raise InputError(f"{path}:{error.lineno}: {error.msg}") from None
     values = {}

@@ -53,7 +53,7 @@ def run_passes(
 
     The gradient is summed over the ranks, which wait for each other once. `budget` has no effect.
     """
-    ddp = policy if isinstance(policy, DistributedDataParallel) else None
+    ddp = cast(DistributedDataParallel, policy) if hasattr(policy, "no_sync") else None  # also inside torch.compile
     model, total = cast(Decoder, ddp.module if ddp else policy), 0.0
 
     def run(i: int, cache: _PrefixCache | None, sync: bool) -> float:
@@ -63,6 +63,8 @@ def run_passes(
             (loss * (ddp.process_group.size() if ddp else 1)).backward()  # DDP averages
         return loss.item()
 
+    if ddp:  # a broadcast of the buffers would write into a cached prefix's graph
+        ddp.require_forward_param_sync = False
     alone: dict[tuple[int, ...], list[int]] = {}  # for each prefix, the passes that have no other
     for i, (prefix, *others) in enumerate(passes):
         if len(prefix) > 1 and all(other == prefix for other in others):

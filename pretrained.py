@@ -237,7 +237,9 @@ def load_model(
                         continue
                     tensor = file.get_tensor(name)
                     if name not in missing or missing[name].shape != tensor.shape:
-                        raise InputError(f"{path}: {name} of shape {tuple(tensor.shape)} does not fit config.json")
+                        raise InputError(
+                            f"{path}: {name} of shape {tuple(tensor.shape)} does not fit config.json, or model.py"
+                        )
                     missing.pop(name).copy_(tensor)
         except SafetensorError as error:
             raise InputError(f"{path} is damaged: {error}") from None

@@ -21,7 +21,7 @@ def confidence(logp: Tensor, ref_logp: Tensor, mask: Tensor, kind: Delta = "mean
     A = r - mean(r). π_old can stand in for π_ref.
     """
     delta = (logp - ref_logp).detach().where(mask, 0).sum(-1)
-    return torch.zeros_like(delta) if kind == "zero" else delta if kind == "sum" else delta / mask.sum(-1)
+    return torch.zeros_like(delta) if kind == "zero" else delta if kind == "sum" else delta / mask.sum(-1).clamp(min=1)
 
 
 def centred_advantages(rewards: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ def _check(settings: dict[str, Any]) -> None:
     if settings["variance_every"] and not (settings["rcc"] and settings["prompts_per_step"] > 1):
         raise InputError("--variance_every needs --rcc=true, and --prompts_per_step of 2 or more")
     if settings["variance_every"] and settings["rcc_against"] == "old":
-        raise InputError("--variance_every measures before a rollout's first update, where --rcc_against=old has δ = 0")
+        raise InputError("--variance_every measures before a rollout's first update, so it needs --rcc_against=ref")
     if settings["wandb_project"]:
         require_wandb()
 
@@ -93,7 +93,12 @@ class Run(ExitStack):
             ranks.say("the built-in task sets " + " ".join(f"--{k}={v}" for k, v in task.items()))
         if s.minibatches > s.prompts_per_step:
             raise InputError(f"--minibatches={s.minibatches} needs as many --prompts_per_step, since groups stay whole")
-        if s.rcc and s.rcc_against == "old" and s.minibatches == s.updates_per_rollout == 1:
+        if (
+            s.rcc
+            and s.rcc_against == "old"
+            and s.rcc_delta != "conditioned"
+            and s.minibatches * s.updates_per_rollout == 1
+        ):
             ranks.say(
                 "warning: with one update a rollout, π_θ is π_old and RCC has nothing to correct; see --minibatches"
             )

@@ -1,7 +1,9 @@
 """Train a language model on math with GRPO, BiCC and RCC.
 
-    python train.py                                           a small model learns arithmetic on a CPU
-    torchrun --nproc_per_node=4 train.py config/qwen3_4b.py config/paper.py --max_steps=3000   the paper's run
+A small model learns arithmetic on a CPU, and then the paper's run:
+
+    python train.py
+    torchrun --nproc_per_node=4 train.py config/qwen3_4b.py config/paper.py --max_steps=3000 --out_dir=out/paper
 
 Repeating a command resumes its run.
 """

@@ -50,7 +50,7 @@ class Method:
 
     @property
     def clip(self) -> tuple[float, float]:
-        low, high = bicc.OBJECTIVES[self.algo].clip
+        low, high = bicc.CLIP_RANGES.get(self.algo, bicc.OBJECTIVES[self.algo].clip)
         return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
 
     @property
@@ -110,6 +110,9 @@ class Batch:
         if bicc.OBJECTIVES[method.algo].overlong:
             self.rewards = self.rewards + bicc.overlong_penalty(lengths, method.max_new_tokens).view(-1, size)
         self.ref_logp = self.sampled if reference is None else self.score(reference, self.plain, every)
+        # A sum over thousands of tokens would add up half precision's gap between sampler and trainer.
+        rounded = method.rcc and method.rcc_delta == "sum" and model.compute_dtype != torch.float32
+        self._at_start = self.score(model, self.plain, every) if rounded else self.sampled  # log π_old(o | q)
         self.weigh(model, moved=False)
         self._old_logp: Tensor | None = None  # the pass with gradient, under π_old
 
@@ -119,11 +122,11 @@ class Batch:
         self.rescored = self.score(model, self.plain, self.checked) if method.bicc or 0 not in self.rows else None
 
     def weigh(self, model: Decoder, moved: bool = True) -> None:
-        """Set δ and the advantages. Until the model has `moved`, the sampler's log-probs are log π_θ(o | q)."""
-        m, logp, size = self.method, self.sampled, self.size
+        """Set δ and the advantages. Until the model has `moved`, π_θ is π_old."""
+        m, logp, size = self.method, self._at_start, self.size
         if moved or m.rcc_delta == "conditioned":
             logp = self.score(model, self.prefixes if m.rcc_delta == "conditioned" else self.plain, self.members)
-        against = self.ref_logp if m.rcc_against == "ref" else self.sampled
+        against = self.ref_logp if m.rcc_against == "ref" else self._at_start
         self.delta = rcc.confidence(logp, against, self.mask, m.rcc_delta).view(-1, size)
         pairs = torch.stack([self.rewards.flatten(), self.delta.flatten()])[:, self.members]
         self.pooled = rcc.pooled_covariance(*torch.cat(self._ranks.gather(pairs.cpu()), dim=1)).to(logp.device)
@@ -149,8 +152,7 @@ class Batch:
         """`count` mini-batches, with group b in the one of numbers[b]. Call this while the model is still π_old."""
         parts = [self.only([b for b, number in enumerate(numbers) if number == n]) for n in range(count)]
         for part in parts[1:]:  # the first meets π_old in its own pass
-            needed = bicc.needs_old_pass(self.method.form)
-            part._old_logp = part.score(model, self._with_gradient) if needed else self.sampled * torch.nan
+            part._old_logp = part.score(model, self._with_gradient)
         return parts
 
     def counts(self) -> tuple[int, int]:

@@ -285,6 +285,10 @@ def test_another_optimizer_warms_up_every_group_and_resumes_on_two_ranks(tiny, t
     for name, gradient in seen.gradient.items():
         assert relative_error(before[name] - after[name], gradient * (0.1 if gradient.dim() == 2 else 1)) < 1e-3
     settings = dict(max_steps=2, grad_clip=0, warmup_steps=4, lr=0.4)
+    buffer = "self.register_buffer('one', torch.ones(1), False)\n        self.attn_norm ="  # DDP must leave it be
+    more = [("model.py", "self.attn_norm =", buffer), ("model.py", "x + self.out(", "x + self.one * self.out(")]
+    copy_source(tmp_path / "fork", recipe("Another optimizer") + more)
+    settings["micro_batch_tokens"] = 1
     run(tmp_path / "fork/train.py", *flags(tiny, tmp_path / "out", **settings), ranks=2)
     one_step(tmp_path / "unbroken", tiny, recipe("Another optimizer"), **settings)
     assert (
@@ -372,6 +376,22 @@ def test_tokens_banned_in_the_sampler_alone_are_not_drawn_and_the_gap_warns(tiny
     seen = one_step(tmp_path, tiny, [("rollout.py", line, "    logits[:, :50] = -torch.inf\n" + line)], **changes)
     assert min(map(min, seen.batch.answers)) >= 50 and log(tmp_path / "out")[0]["entropy"] > 0
     assert "sampler_gap is over 0.001" in capsys.readouterr().out
+
+
+def test_a_layer_frozen_on_resuming_keeps_its_training(tiny, tmp_path):
+    models = [one_step(tmp_path, tiny, recipe("Frozen layers") * (n > 1), max_steps=n).model for n in (1, 2, 3)]
+    assert torch.equal(models[0].head.weight, models[2].head.weight)
+
+
+def test_an_optimizer_that_counts_in_plain_numbers_resumes(tiny, tmp_path):
+    edits = [
+        ("train.py", "import configurator\n", "import configurator\nfrom transformers import Adafactor\n"),
+        ("train.py", "torch.optim.AdamW, trained, lr=lr", "Adafactor, trained, lr=lr"),
+        ("train.py", "fused=True", "relative_step=False"),
+    ]
+    for folder, steps in (("resumed", 1), ("resumed", 2), ("unbroken", 2)):
+        one_step(tmp_path / folder, tiny, edits, max_steps=steps)
+    assert weights(tmp_path / "resumed/out") == weights(tmp_path / "unbroken/out")
 
 
 def test_resuming_under_edited_source_warns(tiny, tmp_path, capsys):

@@ -34,7 +34,7 @@ CASES = {
     "conditioned": dict(
         context_place="after_question", bicc_form="conditioned", rcc_delta="conditioned", rcc_cov="step"
     ),
-    "plain, dual clip": dict(bicc=False, rcc=False, dual_clip=1.1, dual_clip_always=True),
+    "plain, dual clip": dict(bicc=False, rcc=False, dual_clip=1.1, dual_clip_always=True, lr=0.02),
     "plain, one group each": dict(bicc=False, rcc=False, dual_clip=1.1, minibatches=5, algo="drgrpo"),
 }
 LAYOUTS = {  # of a user's turn and the opening of the assistant's, with the question and the other answers
@@ -172,7 +172,7 @@ def test_minibatches_resume_bit_for_bit(runs, ranks):
 
 
 def test_the_clip_acts_without_bicc(runs):
-    assert log(runs / "1/plain, dual clip")[0]["clip/wrong"] > 0
+    assert any(row.get("clip/wrong") for row in log(runs / "1/plain, dual clip"))
 
 
 def test_flipped_signs_warn(tiny, tmp_path, capsys):

@@ -94,7 +94,7 @@ def test_a_cut_answer_is_wrong_unless_a_custom_reward_says_otherwise():
         (dict(dual_clip=0.5), "--dual_clip"),
         (dict(minibatches=0), "--minibatches must be above 0"),
         (dict(minibatches=5), "as many --prompts_per_step"),
-        (dict(rcc_against="old", variance_every=1), "has δ = 0"),
+        (dict(rcc_against="old", variance_every=1), "needs --rcc_against=ref"),
         (dict(data="absent.jsonl"), "absent.jsonl: no such file"),
         (dict(eval_data="gsm8"), "gsm8k"),
         (dict(model="/absent/folder"), "neither a folder nor a hub id"),

@@ -185,6 +185,12 @@ def test_noise_in_the_sampler_is_logged_and_trips_no_clip(world):
     assert logged["clip/right"] == logged["clip/wrong"] == 0 and logged["sampler_gap"] == pytest.approx(0.05, abs=1e-4)
 
 
+def test_in_half_precision_a_summed_delta_holds_none_of_the_samplers_rounding(world):
+    model, reference = load_model(world.folder, CPU), load_model(world.folder, CPU)
+    model.compute_dtype = reference.compute_dtype = torch.bfloat16
+    assert not Batch(world.groups, replace(METHOD, rcc_delta="sum"), world.chat, model, reference).delta.any()
+
+
 def test_logged_log_w_and_covariance(world):
     batch, means, old = world.batch(replace(METHOD, context_share=0.1)), Means(), world.theirs["old"]
     means.add_update(batch, batch.backward(world.ours["old"], 16, world.tokens), first=True)
