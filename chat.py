@@ -27,8 +27,8 @@ class Prompt:
 
 
 class Chat:
-    def __init__(self, folder: Path, thinking: bool | None = None) -> None:
-        """`thinking` is the template's enable_thinking; None leaves it to the template."""
+    def __init__(self, folder: Path, thinking: bool | None = None, stop: str = "") -> None:
+        """`thinking` is the template's enable_thinking; None leaves it to the template. `stop` is as --stop."""
         from tokenizers.pre_tokenizers import Sequence, Split
         from transformers import AutoTokenizer  # takes seconds, which --help and a mistyped flag should not wait for
 
@@ -59,6 +59,7 @@ class Chat:
         core = self.tokenizer.backend_tokenizer  # it looks for added tokens first, and only then drops the break
         core.pre_tokenizer = Sequence([Split(_BREAK, "removed"), *([core.pre_tokenizer] if core.pre_tokenizer else [])])
         self._frames: dict[str, str] = {}
+        self.stops = [re.sub(r"\\n(?![a-z])", "\n", text) for text in stop.split("||") if text]  # not LaTeX's \neq
 
     def prompt(self, problem: Problem) -> Prompt:
         start, end = question_span(problem.question, lambda question: self._ids(problem, question))
@@ -105,8 +106,20 @@ class Chat:
         return self.tokenizer.decode([i for i in ids if i < self._size], clean_up_tokenization_spaces=False)
 
     def response(self, prompt: Prompt, answer: list[int]) -> str:
-        """What the verifier reads: no stop token, and an open <think> if the prompt ended with one."""
-        return "<think>" * prompt.opens_thinking + self.decode([i for i in answer if i not in self.stop_ids])
+        """What the verifier reads: no stop token or string, and an open <think> if the prompt ended with one."""
+        text = self.decode([i for i in answer if i not in self.stop_ids])
+        end = min((text.index(stop) for stop in self.stops if stop in text), default=None)
+        return "<think>" * prompt.opens_thinking + text[:end]
+
+    def stop_at(self, answer: list[int]) -> int:
+        """For Sampling. The sampler asks at least every 16 tokens, so only the answer's end is searched."""
+        start = max(0, len(answer) - 32 - max(len(stop.encode()) for stop in self.stops))
+
+        def has_stop(end: int) -> bool:
+            text = self.decode(answer[start:end])
+            return any(stop in text for stop in self.stops)
+
+        return next(filter(has_stop, range(start + 1, len(answer) + 1))) if has_stop(len(answer)) else 0
 
     def words_only(self, answer: list[int]) -> list[int]:
         """The answer without the tokens that would act as structure inside a context."""

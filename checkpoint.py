@@ -7,6 +7,7 @@ No random state or data cursor is stored, because both are functions of the seed
 
 import json
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -51,12 +52,21 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or a folder. It takes the name `path` only once it is whole and on disk."""
+    """Yield a place to write a file or a folder. It takes the name `path` only once it is whole and on disk.
+
+    A link is followed, and what else a folder held stays in it.
+    """
+    path = path.resolve() if path.is_symlink() else path
     partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
+    if old.is_dir() and not path.exists():  # a kill came between the two renames below
+        old.rename(path)
     _remove(partial)
     try:
         yield partial
-        for written in (*partial.glob("*"), partial):
+        if path.is_dir():
+            new = os.listdir(partial)
+            shutil.copytree(path, partial, True, lambda at, _: new * (at == str(path)), dirs_exist_ok=True)
+        for written in (*filter(Path.is_file, partial.glob("*")), partial):
             _sync(written)
         _remove(old)
         if path.is_dir():  # a rename replaces a file, but not a folder
@@ -91,17 +101,19 @@ def _own_parameters(model: nn.Module, optimizer: Optimizer) -> tuple[Optimizer, 
     return local, {name: p for name, p in model.named_parameters() if p in own}
 
 
+def _tensor(value: Tensor | float) -> Tensor:
+    return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None).detach()
+
+
 def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: Ranks, keep: int) -> None:
-    """All ranks call this. Older checkpoints go only after the new one is whole."""
+    """All ranks call this. Older checkpoints go only after the new one is whole, unless a user put files there."""
     folder, shards = root / f"step-{step:06d}", root / ".shards"
     local, parameters = _own_parameters(model, optimizer)
     optimized = {p for group in optimizer.param_groups for p in group["params"]}
     if ranks.rank == 0:  # a layer that was frozen on resuming must not fall back to the source's weights
         parameters |= {name: p for name, p in model.named_parameters() if hasattr(p, "_resumed") and p not in optimized}
     tensors = {
-        f"{name}/{kind}" + _NUMBER * (not torch.is_tensor(value)): torch.as_tensor(
-            value, dtype=torch.float64 if type(value) is float else None
-        ).detach()
+        f"{name}/{kind}" + _NUMBER * (not torch.is_tensor(value)): _tensor(value)
         for name, p in parameters.items()
         for kind, value in {"weight": p, **local.state.get(p, {})}.items()
         if value is not None
@@ -123,7 +135,8 @@ def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: R
             shards.rename(partial)
             (partial / "manifest.json").write_text(json.dumps({"format": FORMAT, "step": step, "crc32": checksums}))
         for old in [path for saved, path in _folders(root).items() if saved <= step][:-keep]:
-            shutil.rmtree(old.rename(shards))  # renamed first, so that a kill leaves no half of one
+            if all(re.fullmatch(r"manifest\.json|rank-\d+\.safetensors", name) for name in os.listdir(old)):
+                shutil.rmtree(old.rename(shards))  # renamed first, so that a kill leaves no half of one
 
     ranks.first(clear_leftovers)
     try:
@@ -162,15 +175,18 @@ def find_newest(root: Path, warn: Callable[[str], None]) -> tuple[int, Path | No
 
 
 @torch.no_grad()
-def load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
-    local, own = _own_parameters(model, optimizer)
+def load(folder: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
+    """With no optimizer, the weights alone."""
+    local, own = _own_parameters(model, optimizer) if optimizer else (None, {})
     parameters = dict(model.named_parameters())
     for shard in json.loads((folder / "manifest.json").read_bytes())["crc32"]:
         with safe_open(folder / shard, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 name, kind = key.split("/")
+                if name not in parameters:
+                    raise InputError(f"{folder} holds {name}, which this model lacks; it is from another fork")
                 if kind == "weight":
                     parameters[name].copy_(file.get_tensor(key))._resumed = True  # type: ignore[attr-defined]
-                elif name in own:  # fused AdamW wants even its step count on the parameter's device
+                elif local and name in own:  # fused AdamW wants even its step count on the parameter's device
                     value = file.get_tensor(key).to(own[name].device, copy=True)
                     local.state[own[name]][kind.removesuffix(_NUMBER)] = value.item() if _NUMBER in kind else value

@@ -8,21 +8,24 @@ A seed gives every arm the same problems and random numbers, so differences are 
 """
 
 import glob
-import json
 import math
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import Any
 
 import configurator
 import plots
 from checkpoint import write_json
 from configurator import InputError
 from launch import checked_settings, train_all
+from pretrained import read_json
+from run import _NO_EFFECT
 from runfolder import _IF_ABSENT, read_log
 
 arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
@@ -31,11 +34,11 @@ seeds: str = "0,1,2,3,4"  # comma-separated
 ranks: int = 1  # processes of each run
 jobs: int = 1  # runs side by side, which share the CPU's cores and print to their own output.txt
 runs: str = ""  # comma-separated run folders or patterns: report on these, and train nothing
+baseline: str = ""  # the arm that the others are paired with; by default the first given, or else the plainest
 metric: str = ""  # a name in metrics.jsonl; by default every evaluation's pass@1, or else the reward
 out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the plots
 
-# Runs of one arm may differ in these. The data has its checksum.
-_SAME_ARM = ("seed", "out_dir", "run_id", "source_crc32", "kernels", "own_head", "question_template", "raw_prompts")
+_SAME_ARM = (*_NO_EFFECT, "seed", "run_id", "source_crc32", "own_head", "marks")  # runs of one arm may differ in these
 _Logs = dict[str, dict[int, list[dict[str, float]]]]  # arm -> seed -> metrics.jsonl
 
 
@@ -96,33 +99,84 @@ def _train_all() -> list[Path]:
         for name, flags in commands.items()
     }
     list(train_all(planned, ranks, jobs))
-    return list(planned)
+    # The report also covers the seeds that earlier commands finished.
+    earlier = (path.parent for name in commands for path in sorted(Path(out_dir, name).glob("seed*/summary.json")))
+    return list(dict.fromkeys([*planned, *earlier]))
 
 
 def _find_runs() -> list[Path]:
     folders = []
     for pattern in map(str.strip, runs.split(",")):
         matches = [pattern] if Path(pattern).is_dir() else sorted(glob.glob(pattern))
-        if not (found := [Path(match) for match in matches if Path(match, "metrics.jsonl").is_file()]):
-            raise InputError(f"--runs: {pattern} is not a run folder with a metrics.jsonl")
-        folders += found
+        if not (found := [folder for match in matches for folder in _runs_in(Path(match))]):
+            raise InputError(f"--runs: {pattern} is not a run folder with a metrics.jsonl, or a folder of arms")
+        # Within one pattern, the order of an earlier report holds, and then plain GRPO comes first.
+        order = [arm for result in _own_results(Path(pattern)).values() for arm in result["by_arm_and_seed"]]
+        places = {
+            f: ([*order, f.parent.name].index(f.parent.name), _config(f).get("bicc", 0) + _config(f).get("rcc", 0))
+            for f in found
+        }
+        folders += sorted(found, key=places.__getitem__)
     return folders
 
 
+def _runs_in(folder: Path) -> list[Path]:
+    """The folder itself, or the seeds of an arm, or those of all arms."""
+    levels = (sorted(folder.glob(f"{below}metrics.jsonl")) for below in ("", "seed*/", "*/seed*/"))
+    return [log.parent for log in next(filter(None, levels), [])]
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    return _IF_ABSENT | read_json(folder / "config.json")
+
+
+def _own_results(folder: Path) -> dict[str, Any]:
+    """The folder's results.json, if this script wrote it."""
+    with suppress(OSError, ValueError, AttributeError):
+        results = read_json(folder / "results.json")
+        if all(result.keys() == {"step", "by_arm_and_seed"} for result in results.values()):
+            return results
+    return {}
+
+
+def _plot(key: str) -> Path:
+    return Path(out_dir, re.sub(r"[^\w@-]+", "_", key) + ".png")
+
+
+def _require_ours(paths: Iterable[Path]) -> None:
+    """Plots that bear no mark are known by their results.json, and such a dashboard by its width and height."""
+    results = _own_results(Path(out_dir))
+    listed = [Path(out_dir, "results.json"), *map(_plot, results)] if results else []
+    for path in (path for path in paths if path.exists() and path not in listed):
+        start = path.read_bytes()[:1000]
+        if plots._AUTHOR.encode() not in start * (path.suffix == ".png") and start[16:24].hex() != "000006c000000330":
+            raise InputError(f"compare.py did not write {path}; move it away, or choose another --out_dir")
+
+
 def _read(folders: list[Path]) -> _Logs:
-    """An arm is the seed<n> folders of one parent, or runs whose settings differ only in the seed."""
+    """An arm is the runs whose settings differ only in the seed. It says which settings tell the arms apart."""
     logs: _Logs = defaultdict(dict)
     names: dict[str, str] = {}
-    for folder in map(Path.resolve, folders):
-        config = _IF_ABSENT | json.loads((folder / "config.json").read_bytes())
+    configs = {folder: _config(folder) for folder in map(Path.resolve, folders)}
+    known = sorted(set.intersection(*map(set, configs.values())).difference(_SAME_ARM))  # older runs lack some
+    differing = [key for key in known if len({repr(config[key]) for config in configs.values()}) > 1]
+    shown: dict[str, str] = {}
+    for folder, config in configs.items():
         in_study = re.fullmatch(r"seed\d+", folder.name)
-        name = folder.parent.name if in_study else folder.name
-        settings = repr({k: v for k, v in sorted(config.items()) if k not in _SAME_ARM})
-        arm = str(folder.parent) if in_study else settings
-        name = names.setdefault(arm, str(folder) if name in names.values() else name)
+        name, settings = (
+            folder.parent.name if in_study else folder.name,
+            " ".join(f"--{k}={config[k]}" for k in differing),
+        )
+        name = names.setdefault(
+            f"{folder.parent if in_study else ''} {settings}", str(folder) if name in names.values() else name
+        )
         name = str(folder) if config["seed"] in logs[name] else name
-        logs[name][config["seed"]] = read_log(folder / "metrics.jsonl")
-    return logs
+        logs[name][config["seed"]], shown[name] = read_log(folder / "metrics.jsonl"), settings
+    if differing:
+        print("\nthe settings that differ", *(f"{name}: {settings}" for name, settings in shown.items()), sep="\n  ")
+    if baseline and baseline not in logs:
+        raise InputError(f"--baseline must be one of the arms {', '.join(logs)}, not {baseline!r}")
+    return dict(sorted(logs.items(), key=lambda item: item[0] != baseline))
 
 
 def _series(rows: list[dict[str, float]], key: str) -> dict[float, tuple[float, float]]:
@@ -157,7 +211,7 @@ def _report(logs: _Logs, key: str) -> dict[str, object]:
         print(f"{arm:{width}}  {len(values):5}  {_cell([*values.values()], 1, '.4f'):18} {difference}")
 
     curves = {arm: [point for point in curve(part.values(), key) if point[0] in shared] for arm, part in logs.items()}
-    plots.curves(curves, key, Path(out_dir, re.sub(r"[^\w@-]+", "_", key) + ".png"))
+    plots.curves(curves, key, _plot(key))
     return {"step": step, "by_arm_and_seed": final}
 
 
@@ -168,16 +222,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         configurator.require(settings, "ranks jobs", lambda x: x > 0, "above 0")
         plots.require_matplotlib()
+        _require_ours([Path(out_dir, "results.json")] if not runs else [])
         folders = _find_runs() if runs else _train_all()
         logs = _read(folders)
         rows = next(iter(next(iter(logs.values())).values()))
         Path(out_dir).mkdir(parents=True, exist_ok=True)
         if len(folders) == 1:
+            _require_ours([Path(out_dir, "dashboard.png"), *[_plot(metric)] * bool(metric)])
             plots.dashboard(rows, Path(out_dir, "dashboard.png"))
+            if metric:
+                _report(logs, metric)
         else:
             scores = sorted({key for row in rows for key in row if key.endswith("/pass@1")})
             keys = [metric] if metric else scores or ["reward"]
-            write_json(Path(out_dir, "results.json"), {key: _report(logs, key) for key in keys})
+            _require_ours([Path(out_dir, "results.json"), *map(_plot, keys)])
+            results = _own_results(Path(out_dir)) | {key: _report(logs, key) for key in keys}
+            write_json(Path(out_dir, "results.json"), results)
         print(f"\nwritten to {out_dir}")
 
 

@@ -9,7 +9,8 @@ import math
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,16 +22,20 @@ from chat import Chat, Prompt
 from checkpoint import atomic, write_json
 from configurator import InputError
 from data import INSTRUCTION, Problem
-from grading import RIGHT, Grader, RewardError
+from grading import Grader, RewardError, _Answer
 from memory import out_of_memory_advice, tune_allocator
+from metrics import _MORE_ROOM
 from model import Decoder
-from pretrained import find_model, load_model
-from problems import _benchmark_prompts, load_benchmarks
+from pretrained import export_model
+from problems import _benchmark_prompts, _hold_out, _verified, load_benchmarks, load_set
 from ranks import Ranks, joined
 from reward import extract_answer, same_answer
 from rollout import Sampling, sample
+from runfolder import _Origin, _run_settings
 
-model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder
+model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id, folder, or a run's checkpoint
+as_trained: bool = False  # take the settings of the run that --model is from; flags still win
+export: str = ""  # score nothing, and write --model into this new folder, as transformers reads it
 data: str = "arithmetic"  # comma-separated names, files or hf://owner/repo/file
 limit: int = 0  # use only each set's first problems; 0 uses all
 question_column: str = ""  # where the usual names do not find it
@@ -38,13 +43,16 @@ answer_column: str = ""  # likewise
 question_template: str = ""  # builds the question from columns, as in "{Body} {question}"
 raw_prompts: bool = False  # send prompts as they are written: no instruction, no chat template
 instruction: str = INSTRUCTION  # added to prompts that have none
+system_prompt: str = ""  # in place of the template's, or the data's
+stop: str = ""  # strings that end an answer, with || between
 thinking: bool | None = None  # the chat template's enable_thinking
 samples: int = 4  # answers to each problem
 max_new_tokens: int = 1024  # an answer cut here is wrong
 temperature: float = 0.6  # 0 is greedy
 top_p: float = 0.95  # 1 turns it off
 seed: int = 0  # of the draws
-reward: str = ""  # file.py:function, in place of the built-in verifier
+reward: str = ""  # file.py:function, in place of the built-in verifier; or several: verifier,a.py:f*0.2
+verified: str = ""  # names of sets that the built-in verifier grades, and not --reward
 strict: bool = True  # false also accepts an unmarked closing number or formula
 out: str = "eval.json"  # the scores; the responses go beside it, as eval.responses.jsonl
 rescore: str = ""  # grade this file of responses again, without a model; --out is then <name>.rescored.json
@@ -55,6 +63,16 @@ timeout_minutes: float = 240.0  # how long a rank waits for the others
 
 _Record = dict[str, Any]  # one response, with its problem and its verdict
 _FIELDS = ("data", "problem", "question", "gold", "response", "tokens", "finished")
+_AS_IN_TRAINING = (
+    "reward",
+    "strict",
+    "max_new_tokens",
+    "instruction",
+    "thinking",
+    "system_prompt",
+    "stop",
+    "raw_prompts",
+)
 
 
 def pass_at_k(n: int, right: int, k: int) -> float:
@@ -83,29 +101,48 @@ def _majority(records: list[_Record]) -> float:
     return fmean([record["correct"] for camp in camps if len(camp) == most for record in camp] or [0])
 
 
-def summarise(records: list[_Record]) -> dict[str, float]:
+def summarise(records: list[_Record]) -> dict[str, Any]:
     """One benchmark's scores, as fractions."""
     problems = defaultdict(list)
     for record in records:
         problems[record["problem"]].append(record)
     counts = [(len(group), sum(record["correct"] for record in group)) for group in problems.values()]
     n = min(size for size, _ in counts)
-    scores: dict[str, float] = {"problems": len(problems), "samples": n}
+    scores: dict[str, Any] = {"problems": len(problems), "samples": n}
     for k in sorted({n, *(2**i for i in range(n.bit_length()))}):
         scores[f"pass@{k}"] = fmean(pass_at_k(size, right, k) for size, right in counts)
     scores["pass@1_low"], scores["pass@1_high"] = _wilson(scores["pass@1"], len(problems))
+    finished = [record["correct"] for record in records if record["finished"]]
     return scores | {
         "majority": fmean(map(_majority, problems.values())),
-        "right_if_finished": fmean([record["correct"] for record in records if record["finished"]] or [0]),
+        "right_if_finished": fmean(finished) if finished else None,
         "length": fmean(record["tokens"] for record in records),
         "cut": fmean(not record["finished"] for record in records),
     }
 
 
-def _judged(record: _Record, problem: Problem, grader: Grader) -> _Record:
-    value = grader.reward(record["response"], record["finished"], problem)
-    extracted = extract_answer(record["response"], grader.strict)
-    return record | {"extracted": extracted, "reward": value, "correct": value >= RIGHT}
+def _sampling(chat: Chat, s: dict[str, Any], top_p: float) -> Sampling:
+    stop_at = chat.stop_at if chat.stops else None
+    return Sampling(
+        s["max_new_tokens"], chat.stop_ids, s["temperature"], top_p, s["cache_gb"], s["cuda_graphs"], stop_at
+    )
+
+
+def _judged(records: list[_Record], grader: Grader, ranks: Ranks) -> list[_Record]:
+    """Each rank grades a share. Only the records are read, so that saved ones can be graded again."""
+
+    def judge(own: list[_Record]) -> list[_Record]:
+        answers = []
+        for r in own:
+            problem = Problem(r["question"], str(r["gold"]), r.get("row", {}), tuple(r.get("history", ())), r["source"])
+            answers.append(_Answer(problem, r["response"], r["finished"], r.get("ids", [])))
+        return [
+            {"extracted": extract_answer(a.response, grader.strict), "reward": s.reward, "correct": s.right}
+            for a, s in zip(answers, grader.scores(answers), strict=True)
+        ]
+
+    shares = ranks.each(lambda: judge([records[i] for i in ranks.share(len(records))]), RewardError)
+    return [r | shares[i % ranks.size][i // ranks.size] | {"grader": grader.name} for i, r in enumerate(records)]
 
 
 def evaluate(
@@ -120,6 +157,19 @@ def evaluate(
     ranks: Ranks,
 ) -> list[_Record]:
     """Every response to one benchmark, on all ranks. The same seed draws the same random numbers for any model."""
+    return _judged(_responses(decoder, chat, name, prompts, samples, sampling, seed, ranks), grader, ranks)
+
+
+def _responses(
+    decoder: Decoder,
+    chat: Chat,
+    name: str,
+    prompts: list[Prompt],
+    samples: int,
+    sampling: Sampling,
+    seed: int,
+    ranks: Ranks,
+) -> list[_Record]:
     own, records = ranks.share(len(prompts)), []
     keys = [(seed, zlib.crc32(name.encode()), i) for i in own]
     bar = tqdm(total=len(own) * samples, desc=name, unit="answer", leave=False, disable=ranks.rank > 0 or None)
@@ -129,35 +179,45 @@ def evaluate(
         problem = prompts[i].problem
         for j, (answer, finished) in enumerate(zip(group.answers, group.finished, strict=True)):
             values = name, i, problem.question, problem.answer, chat.response(prompts[i], answer), len(answer), finished
-            record = _judged(dict(zip(_FIELDS, values, strict=True)), problem, grader)
-            records.append(record | {"sample": j, "source": problem.source, "row": problem.row})
+            more = {
+                "sample": j,
+                "source": problem.source,
+                "row": problem.row,
+                "history": problem.history,
+                "ids": answer,
+            }
+            records.append(dict(zip(_FIELDS, values, strict=True)) | more)
     return sorted((record for part in ranks.gather(records) for record in part), key=lambda record: record["problem"])
 
 
-def _rescored(path: Path, grader: Grader) -> dict[str, list[_Record]]:
+@configurator.short_errors(OSError)
+def _saved_responses(path: Path) -> dict[str, list[_Record]]:
     results = defaultdict(list)
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         if line.strip():
             try:
                 record = json.loads(line)
-                name, _, question, gold, response, tokens, _ = (record[field] for field in _FIELDS)
-                if not isinstance(response, str) or not isinstance(tokens, int):
-                    raise TypeError("response must be text, and tokens a whole number")
+                name, _, _, _, response, tokens, finished = (record[field] for field in _FIELDS)
+                record["finished"] = configurator._BOOLEANS.get(str(finished).lower())  # a table may have made it text
+                if not isinstance(response, str) or not isinstance(tokens, int) or record["finished"] is None:
+                    raise TypeError("response must be text, tokens a whole number, and finished true or false")
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(f"{path}:{number} is not a saved response with {_FIELDS}: {error}") from None
-            problem = Problem(question, str(gold), record.get("row", {}), source=f"{path}:{number}")
-            results[name].append(_judged(record, problem, grader))
+            results[name].append({"source": f"{path}:{number}"} | record)
     if not results:
         raise InputError(f"{path} holds no responses")
     return results
 
 
-def _table(scores: dict[str, dict[str, float]]) -> str:
-    rows = [["benchmark", "problems", "k", "pass@1", "95% interval", "pass@k", "majority", "length", "cut"]]
+def _table(scores: dict[str, dict[str, float]], graders: dict[str, str]) -> str:
+    rows = [
+        ["benchmark", "problems", "k", "pass@1", "95% interval", "pass@k", "majority", "length", "cut", "graded by"]
+    ]
     for name, s in scores.items():
         first, best, majority, cut = (f"{s[key]:.1%}" for key in ("pass@1", f"pass@{s['samples']}", "majority", "cut"))
         interval, length = f"{100 * s['pass@1_low']:.1f} to {s['pass@1_high']:.1%}", f"{s['length']:.0f}"
         rows.append([name, str(s["problems"]), str(s["samples"]), first, interval, best, majority, length, cut])
+        rows[-1].append(graders[name])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
@@ -165,11 +225,12 @@ def _table(scores: dict[str, dict[str, float]]) -> str:
 def _save(results: dict[str, list[_Record]]) -> dict[str, dict[str, float]]:
     with atomic(Path(out).with_suffix(".responses.jsonl")) as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(record, default=str) + "\n" for records in results.values() for record in records)
-    scores = {name: summarise(records) for name, records in results.items()}
+    scores = {name: summarise(records) for name, records in results.items() if "correct" in records[0]}
     write_json(Path(out), scores)
     return scores
 
 
+@configurator.short_errors(OSError)
 def _check_out() -> None:
     scores, inputs = Path(out), {os.path.realpath(name.strip()) for name in (rescore, data, *data.split(","))}
     scores.parent.mkdir(parents=True, exist_ok=True)
@@ -177,38 +238,93 @@ def _check_out() -> None:
         raise InputError(f"--out={out} must be a file that can be written")
     if clash := inputs & {os.path.realpath(path) for path in (scores, scores.with_suffix(".responses.jsonl"))}:
         raise InputError(f"--out={out} would overwrite the input {clash.pop()}; choose another --out")
+    for path, fields in ((scores, {"pass@1"}), (scores.with_suffix(".responses.jsonl"), set(_FIELDS))):
+        with suppress(ValueError, TypeError, AttributeError, OSError):
+            if not path.exists() or not path.stat().st_size:
+                continue
+            with path.open("rb") as file:
+                rows = json.loads(file.read(2**24)).values() if path == scores else [json.loads(file.readline(2**24))]
+            if all(fields <= row.keys() for row in rows):
+                continue
+        raise InputError(f"--out={out} would overwrite {path}, which eval.py did not write; choose another --out")
 
 
-def _run(settings: dict[str, Any], ranks: Ranks) -> None:
-    grader = Grader(reward, strict)
+def _export(ranks: Ranks) -> None:
+    if Path(export).is_file() or any(Path(export).glob("*")):
+        raise InputError(f"--export={export} must be a new or empty folder")
+    origin = _Origin(model)
+    Path(export).parent.mkdir(parents=True, exist_ok=True)
+    with atomic(Path(export).resolve()) as partial:
+        export_model(origin.load(ranks.device), origin.source, partial)
+
+
+def _run(settings: dict[str, Any], trained: dict[str, Any], ranks: Ranks) -> None:
+    graders = {True: Grader("", strict), False: Grader(reward, strict)}
     _check_out()
     if rescore:
-        scores = ranks.first(lambda: _save(_rescored(Path(rescore), grader)))
+        responses: Iterable[tuple[str, list[_Record]]] = _saved_responses(Path(rescore)).items()
     else:
-        benchmarks = load_benchmarks(data, limit, settings, ranks.say)
-        source = find_model(model)
-        chat = Chat(source, thinking)
+        with configurator.short_errors(OSError):
+            benchmarks = load_benchmarks(data, limit, settings, ranks.say)
+            if trained.get("validation"):
+                problems = load_set(trained["data"], "train", trained, ranks.say)
+                benchmarks = _hold_out(problems, trained["validation"])[1] | benchmarks
+            origin = _Origin(model)
+        chat = Chat(origin.source, thinking, stop)
         prompts = _benchmark_prompts(benchmarks, chat, ranks.say)
         length = max(len(prompt.ids) for part in prompts.values() for prompt in part) + max_new_tokens
-        decoder = load_model(source, ranks.device, length, trainable=False)
+        decoder, sampling = origin.load(ranks.device, length, trainable=False), _sampling(chat, settings, top_p)
         if kernels and ranks.device.type == "cpu":
             from matmul import attach_kernels
 
             attach_kernels(decoder)
-        sampling = Sampling(max_new_tokens, chat.stop_ids, temperature, top_p, cache_gb, cuda_graphs)
-        results = {}
-        for name in prompts:
-            results[name] = evaluate(decoder, chat, grader, name, prompts[name], samples, sampling, seed, ranks)
-            scores = ranks.first(lambda: _save(results))  # after each set, so that a late failure loses little
-    ranks.say(_table(scores))
+        responses = ((n, _responses(decoder, chat, n, prompts[n], samples, sampling, seed, ranks)) for n in prompts)
+    results: dict[str, list[_Record]] = {}
+    save = configurator.short_errors(OSError)(lambda: ranks.first(lambda: _save(results)))
+    for name, results[name] in responses:
+        if reward and not rescore:  # ungraded at first: if the reward fails or hangs, --rescore can finish the work
+            save()
+        results[name] = _judged(results[name], graders[name in _verified(settings)], ranks)
+        scores = save()  # after each set, so that a late failure loses little
+    ranks.say(_table(scores, {name: records[0]["grader"] for name, records in results.items()}))
     if cut := [name for name, s in scores.items() if s["cut"] > 0.5]:
-        ranks.say(f"warning: most answers to {', '.join(cut)} were cut at the token limit; raise --max_new_tokens")
+        ranks.say(f"warning: most answers to {', '.join(cut)} were cut at the token limit; {_MORE_ROOM}")
     ranks.say(f"scores: {out}\nresponses: {Path(out).with_suffix('.responses.jsonl')}")
 
 
+def _run_of(name: str) -> dict[str, Any]:
+    """The settings of the run whose model/, best/ or checkpoint this is, if any."""
+    folder = Path(os.path.abspath(name))
+    return (
+        _run_settings(folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent)
+        if folder.is_dir()
+        else {}
+    )
+
+
+def _as_trained(run: dict[str, Any], with_sets: bool) -> dict[str, Any]:
+    """A run's settings under this script's names. `with_sets` adds those that only its own sets need."""
+    chosen = {
+        name: run[name]
+        for name in (*_AS_IN_TRAINING, "question_template", "question_column", "answer_column", "seed")
+        if name in run
+    }
+    chosen |= {name: run[f"eval_{name}"] for name in ("samples", "temperature", "top_p")}
+    return chosen | (
+        {"data": run["eval_data"], "limit": run["eval_limit"], "verified": run["verified"]} if with_sets else {}
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    with configurator.short_errors(InputError, OSError, MemoryError, RewardError):
+    with configurator.short_errors(InputError, MemoryError, RewardError):
         chosen = configurator.parse(globals(), argv)
+        run, own_sets = _run_of(chosen.get("model", model)), chosen.get("as_trained") and "data" not in chosen
+        if chosen.get("as_trained"):
+            if not run or (own_sets and not (run["eval_data"] or run["validation"])):
+                raise InputError(
+                    "--as_trained needs a --model in a run's folder, and --data if that run had no evaluation"
+                )
+            chosen = _as_trained(run, bool(own_sets)) | chosen
         if chosen.get("data", data) in ("arithmetic", "arithmetic-validation") and "rescore" not in chosen:
             task = configurator.built_in_task()  # score the built-in task as training does
             chosen = {name: task[name] for name in ("max_new_tokens", "strict")} | chosen
@@ -222,10 +338,16 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
             configurator.require(settings, "limit temperature seed", lambda x: x >= 0, "0 or more")
             configurator.require(settings, "top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
-            configurator.require(settings, "model data out", lambda x: x.strip(", "), "given")
+            configurator.require(settings, "model out" + " data" * (not own_sets), lambda x: x.strip(", "), "given")
             tune_allocator()
             with joined(timeout_minutes) as ranks:
-                _run(settings, ranks)
+                if export:
+                    with configurator.short_errors(OSError):
+                        return ranks.first(lambda: _export(ranks))
+                if other := [name for name in _AS_IN_TRAINING if run.get(name, settings[name]) != settings[name]]:
+                    was = " ".join(f"--{name}={run[name]!r}" for name in other)
+                    ranks.say(f"note: this model was trained with {was}; --as_trained takes its run's settings")
+                _run(settings, run if own_sets else {}, ranks)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a step reports: its numbers, a few whole groups, and advice when it cannot be learning."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -14,6 +15,8 @@ from chat import Chat
 from grading import Graded
 from ranks import Ranks
 from update import Batch, Passes
+
+_MORE_ROOM = "raise --max_new_tokens, or for a model that thinks pass --thinking=false"
 
 
 class Means:
@@ -42,6 +45,10 @@ class Means:
             self.add("reward", g.rewards)
             self.add("right", g.right)
             self.add("mixed", g.mixed)
+            self.add("varied", len(set(g.rewards)) > 1)
+            for name, value in (item for parts in g.parts for item in parts.items()):
+                if isinstance(value, int | float):
+                    self.add(f"reward/{name}", value)
             self.add("length", [len(answer) for answer in g.group.answers])
             self.add("cut", [not finished for finished in g.group.finished])
             self.add("entropy", torch.cat(g.group.entropy))
@@ -86,8 +93,13 @@ class Means:
 def sample_rows(step: int, batch: Batch, chat: Chat, count: int) -> Iterator[dict[str, Any]]:
     """Whole groups, mixed ones first, with the exact text that each side was scored after."""
     for b, g in sorted(enumerate(batch.groups), key=lambda item: not item[1].mixed)[:count]:
-        prefixes = batch.prefixes[b * batch.size : (b + 1) * batch.size]
-        answers = zip(g.responses, g.rewards, g.right, g.group.finished, batch.advantages[b].tolist(), strict=True)
+        rows = slice(b * batch.size, (b + 1) * batch.size)
+        prefixes = batch.prefixes[rows]
+        columns: dict[str, list[Any]] = {"text": g.responses, "reward": g.rewards, "right": g.right}
+        columns |= {"finished": g.group.finished, "length": [len(answer) for answer in g.group.answers]}
+        columns |= {"advantage": batch.advantages[b].tolist(), "delta": batch.delta[b].tolist()}
+        columns["log_w"] = [x if batch.method.bicc and math.isfinite(x) else None for x in batch.log_w[rows].tolist()]
+        columns |= {"parts": g.parts} if any(g.parts) else {}
         yield {
             "step": step,
             "source": g.prompt.problem.source,
@@ -98,9 +110,7 @@ def sample_rows(step: int, batch: Batch, chat: Chat, count: int) -> Iterator[dic
                 for name, side in (("right", True), ("wrong", False))
                 if side in g.right
             },
-            "answers": [
-                dict(zip(("text", "reward", "right", "finished", "advantage"), a, strict=True)) for a in answers
-            ],
+            "answers": [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)],
         }
 
 
@@ -128,8 +138,13 @@ class Advisor:
                 "wrong ones up: δ has outgrown its approximation. --rcc_delta=mean or a lower --lr keeps it small"
             )
         if enough and cut > 0.5:
-            found.append("most answers are cut at the token limit; if that lasts, raise --max_new_tokens")
-        if enough and mixed == 0:
+            found.append("most answers are cut at the token limit; if that lasts, " + _MORE_ROOM)
+        if enough and mixed == 0 and any(row.get("varied") for row in self._recent):
+            found.append(
+                "rewards vary, but no group is mixed: all its answers get one verdict, so BiCC has no context. "
+                'A reward of 0.5 or more counts as right; if that is not so, return {"reward": ..., "right": ...}'
+            )
+        elif enough and mixed == 0:
             remedy = (
                 "the problems are too easy: use harder --data, or raise --temperature or --group_size"
                 if right > 0.5

@@ -13,13 +13,17 @@ from configurator import InputError
 
 Point = tuple[float, float, float, float]  # step, minutes, mean, half-width of the band
 
+_AUTHOR = "bicc-rcc"  # in each file, so that only ours are replaced
 _PANELS = {
-    "reward": "reward|mixed",
+    "reward": "reward(/.*)?|mixed",
     "evaluation": "eval/.*/pass@1",
     "entropy": "entropy",
     "clip fraction": "clip/.*",
     "Cov(R, δ)": "rcc/cov",
     "length": "length",
+    "gradient norm": "grad_norm",
+    "KL": "kl",
+    "log w": "log_w/.*",
 }
 
 
@@ -36,7 +40,7 @@ def _panels(path: Path, rows: int, columns: int, inches: tuple[float, float] = (
     with rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):  # a $ in a name stays text
         figure = Figure(figsize=(inches[0] * columns, inches[1] * rows), layout="constrained")
         yield list(figure.subplots(rows, columns, squeeze=False).flat)
-        figure.savefig(path, dpi=120)
+        figure.savefig(path, dpi=120, metadata={"Author": _AUTHOR})
 
 
 def _bands(panel: Any, arms: Mapping[str, Sequence[Point]], metric: str, by_time: bool = False) -> None:
@@ -77,7 +81,7 @@ def differences(rows: Mapping[str, tuple[Sequence[float], float, float]], metric
 
 def dashboard(rows: list[dict[str, float]], path: Path) -> None:
     keys = sorted({key for row in rows for key in row})
-    with _panels(path, 2, 3) as panels:
+    with _panels(path, 3, 3) as panels:
         for panel, (title, pattern) in zip(panels, _PANELS.items(), strict=True):
             for key in filter(re.compile(pattern).fullmatch, keys):
                 logged = [row for row in rows if row.get(key) is not None]

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from chat import Chat, Prompt
 from configurator import InputError
-from data import _TOKEN, Problem, _overlaps, dataset_name, load_problems
+from data import _TOKEN, Problem, _overlaps, dataset_name, load_problems, pick
+from grading import _terms
 from reward import is_readable
 
 _Report = Callable[[str], None]
@@ -22,7 +25,7 @@ def _some(problems: Sequence[Problem]) -> str:
 
 def load_set(spec: str, split: Literal["train", "test"], settings: dict[str, Any], report: _Report) -> list[Problem]:
     """Load one set under the data settings that train.py and eval.py share."""
-    built_in = not settings["reward"]
+    built_in = not all(file for file, _, _ in _terms(settings["reward"]))
     options = {name: settings[name] for name in ("question_column", "answer_column", "instruction")}
     options |= {name: settings[name] for name in ("question_template", "raw_prompts") if name in settings}
     problems = load_problems(spec, split, need_answer=built_in, report=report, **options)
@@ -34,7 +37,25 @@ def load_set(spec: str, split: Literal["train", "test"], settings: dict[str, Any
             f"{dataset_name(spec)}: the verifier cannot read {len(unreadable)} gold answers{among} as values, "
             f"so only the same text will match them ({_some(unreadable)})"
         )
+    if system := settings.get("system_prompt"):
+        if re.search(r"[\ud800-\udfff]", system):
+            raise InputError("--system_prompt holds half of a surrogate pair, so it is not valid text")
+        turn = {"role": "system", "content": system}
+        problems = [replace(p, history=(turn, *(t for t in p.history if t["role"] != "system"))) for p in problems]
     return problems
+
+
+def _hold_out(problems: list[Problem], count: int) -> tuple[list[Problem], dict[str, list[Problem]]]:
+    """The problems to train on, and the set "validation". It is the same for every seed, so that runs compare."""
+    if count >= len(problems):
+        raise InputError(f"--validation={count} leaves none of the {len(problems)} problems to train on")
+    held = [problems[pick(len(problems), (), i)] for i in range(count)]
+    asked = {problem.question for problem in held}  # a question that stands twice must not be on both sides
+    return [problem for problem in problems if problem.question not in asked], {"validation": held} if count else {}
+
+
+def _verified(settings: dict[str, Any]) -> set[str]:
+    return {name.strip() for name in settings.get("verified", "").split(",")} - {""}
 
 
 def load_benchmarks(specs: str, limit: int, settings: dict[str, Any], report: _Report) -> dict[str, list[Problem]]:
@@ -48,7 +69,10 @@ def load_benchmarks(specs: str, limit: int, settings: dict[str, Any], report: _R
             name = os.path.relpath(spec, os.path.commonpath(namesakes)).replace(os.sep, "-")
         if name in benchmarks:
             raise InputError(f"two evaluation sets are both called {name!r}; give each set once")
-        benchmarks[name] = load_set(spec, "test", settings, report)[: limit or None]
+        own = settings | {"reward": ""} if name in _verified(settings) else settings
+        benchmarks[name] = load_set(spec, "test", own, report)[: limit or None]
+    if unknown := _verified(settings) - benchmarks.keys():
+        raise InputError(f"--verified names {min(unknown)!r}, which is not among the sets {list(benchmarks)}")
     return benchmarks
 
 

@@ -46,12 +46,12 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
-    def each(self, action: Callable[[], _T]) -> list[_T]:
+    def each(self, action: Callable[[], _T], *errors: type[Exception]) -> list[_T]:
         """Run an action on every rank and gather the results. If it fails on one, it raises on all."""
         outcome: _T | Exception
         try:
             outcome = action()
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, *errors) as error:
             outcome = error
         results: list[Any] = self.gather(outcome)
         for result in (outcome, *results):  # this rank's own error first, since only that has a traceback
@@ -113,7 +113,7 @@ def _die_with_launcher() -> None:
 
 
 @contextmanager
-def stop_requests(patient: bool = False) -> Iterator[list[int]]:
+def stop_requests(patient: bool = False, then: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
     """SIGTERM and Ctrl-C land in the list, for a loop to act on between steps. A second Ctrl-C acts at once.
 
     A launcher is `patient`: its trainers get the signal too, so it says nothing and waits for them.
@@ -131,6 +131,7 @@ def stop_requests(patient: bool = False) -> Iterator[list[int]]:
             raise SystemExit(128 + number)
         with suppress(OSError):  # the same Ctrl-C may have ended a pipe's reader
             os.write(2, b"\nstopping after this step (Ctrl-C again to stop now, without saving)\n")
+        then()
 
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, note) for number in numbers}

@@ -32,12 +32,13 @@ class Sampling:
     top_p: float = 1.0
     cache_gb: float | None = None  # default: 1 on the CPU, a quarter of the GPU's memory on CUDA
     fixed_shapes: bool = False  # round the step's shapes up, and on CUDA replay it as a graph
+    stop_at: Callable[[list[int]], int] | None = None  # an answer's length up to a stop string, or 0 if it has none
 
 
 @dataclass
 class Group:
     prompt: list[int]
-    answers: list[list[int]]  # a finished answer includes its stop token
+    answers: list[list[int]]  # a finished answer includes its stop token or stop string
     logp: list[Tensor]  # per answer token, at the sampling temperature (1 if greedy) and before top-p
     entropy: list[Tensor]  # of the same distributions
     finished: list[bool]  # False: cut at max_new_tokens
@@ -58,24 +59,26 @@ def sample(
     slots = _Slots(model, sampling, len(prompts) * samples, max(map(len, prompts)) + sampling.max_new_tokens)
     waiting = ((i, j, kv) for i, kv in enumerate(_prefill(model, prompts)) for j in range(samples))
     owners: list[tuple[int, int]] = []  # the (prompt, sample) in each busy slot; busy slots come first
-    results: dict[tuple[int, int], tuple[list[int], Tensor, Tensor]] = {}
+    results: dict[tuple[int, int], tuple[list[int], Tensor, Tensor, bool]] = {}
     with _decoding(model, model.compute_dtype):
         while len(results) < len(prompts) * samples:
             while len(owners) < slots.count and (job := next(waiting, None)):
                 i, j, kv = job
                 slots.admit(len(owners), prompts[i], kv, (*keys[i], j))
                 owners.append((i, j))
-            for slot in reversed(slots.advance(len(owners))):
-                results[owners[slot]] = slots.read(slot, len(prompts[owners[slot][0]]))
+            ended = slots.advance(len(owners))
+            for slot in reversed(range(len(owners)) if sampling.stop_at else ended):
+                answer, logp, entropy = slots.read(slot, len(prompts[owners[slot][0]]))
+                if not (end := sampling.stop_at(answer) if sampling.stop_at else 0) and slot not in ended:
+                    continue
+                finished, kept = bool(end) or answer[-1] in sampling.stop_ids, slice(end or None)
+                results[owners[slot]] = answer[kept], logp[kept], entropy[kept], finished
                 slots.move(len(owners) - 1, slot)
                 owners[slot] = owners[-1]
                 owners.pop()
                 on_answer()
-    groups = []
-    for i, prompt in enumerate(prompts):
-        answers, logp, entropy = map(list, zip(*(results[i, j] for j in range(samples)), strict=True))
-        groups.append(Group(prompt, answers, logp, entropy, [answer[-1] in sampling.stop_ids for answer in answers]))
-    return groups
+    columns = (zip(*(results[i, j] for j in range(samples)), strict=True) for i in range(len(prompts)))
+    return [Group(prompt, *map(list, fields)) for prompt, fields in zip(prompts, columns, strict=True)]
 
 
 @contextmanager

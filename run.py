@@ -1,10 +1,11 @@
 """All that surrounds train.py's loop: checks, loading, resuming, logs, evaluations and saving. It holds no maths."""
 
+import json
 import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,26 +19,38 @@ from tqdm import tqdm
 
 import checkpoint
 import configurator
-from chat import Chat
+from chat import Chat, Prompt
 from configurator import InputError, short_errors
-from eval import evaluate, summarise
-from grading import Grader
+from eval import _sampling, evaluate, summarise
+from grading import Graded, Grader, RewardError, _terms
 from memory import out_of_memory_advice, tune_allocator
 from metrics import Advisor, sample_rows
 from model import Decoder
 from passes import idle_backward
-from pretrained import export_model, find_model, load_model, read_config, weight_files
-from problems import _benchmark_prompts, _training_problems, fingerprint, load_benchmarks, load_set, report_overlap
+from pretrained import read_config
+from problems import (
+    _benchmark_prompts,
+    _hold_out,
+    _training_problems,
+    _verified,
+    fingerprint,
+    load_benchmarks,
+    load_set,
+    report_overlap,
+)
 from ranks import joined, stop_requests
-from rollout import Sampling
-from runfolder import RunFolder, require_wandb
+from rollout import Group
+from runfolder import RunFolder, _Origin, require_wandb
 from update import Batch
 
-_MAY_CHANGE_ON_RESUME = (  # the model and the data are compared by content, not by name
-    *("model", "data", "eval_data", "out_dir", "max_steps", "eval_every", "save_every", "keep_checkpoints"),
-    *("sample_groups", "variance_every", "wandb_project", "micro_batch_tokens", "activation_checkpointing"),
-    *("cache_gb", "cuda_graphs", "kernels", "timeout_minutes", "eval_at_start", "question_template", "raw_prompts"),
+_NO_EFFECT = (  # on the results; the model, the data and the reward are compared by content, not by name
+    *("model", "data", "eval_data", "question_template", "raw_prompts", "out_dir", "max_steps", "change_lr"),
+    *("eval_every", "eval_at_start", "save_every", "keep_checkpoints", "sample_groups", "variance_every"),
+    *("wandb_project", "micro_batch_tokens", "activation_checkpointing", "cache_gb", "cuda_graphs", "kernels"),
+    "timeout_minutes",
 )
+_EVALUATION = ("eval_data_crc32", "eval_limit", "eval_samples", "eval_temperature", "eval_top_p", "verified")
+_SCHEDULE = ("lr", "warmup_steps", "decay_steps")
 _MAX_SKIPPED = 3  # steps in a row with a non-finite gradient
 _GO_ON = "raise --max_steps to go on, or choose another --out_dir"
 _LOADING = "loading the model", "use a smaller --model, or more ranks"
@@ -48,6 +61,12 @@ def _check(settings: dict[str, Any]) -> None:
     require = partial(configurator.require, settings)
     require("model data out_dir", lambda x: x.strip(), "given")
     require("group_size", lambda x: x >= 2, "2 or more, since answers are compared within a group")
+    require("group_size", lambda x: x <= 1024, "at most 1,024")
+    require(
+        "prompts_per_step", lambda x: x * settings["group_size"] <= 2**20, "small enough for a million answers a step"
+    )
+    require("validation decay_steps", lambda x: x >= 0, "0 or more")
+    require("eval_every", lambda x: x or not settings["validation"], "above 0, for --validation to find the best step")
     require(
         "prompts_per_step max_new_tokens max_prompt_tokens max_steps updates_per_rollout", lambda x: x > 0, "above 0"
     )
@@ -83,7 +102,8 @@ class Run(ExitStack):
         self._settings, self._s = settings, SimpleNamespace(**settings)
         self.ranks = self.enter_context(joined(self._s.timeout_minutes))
         self._folder = self.enter_context(RunFolder(Path(self._s.out_dir)))
-        self._skipped = 0
+        self._skipped = self._done = self._last_saved = 0
+        self._stops: list[int] = []
 
     @short_errors(OSError)
     def prepare(self, task: dict[str, Any]) -> bool:
@@ -107,33 +127,41 @@ class Run(ExitStack):
         self.grader = Grader(s.reward, s.strict)
         problems = load_set(s.data, "train", settings, ranks.say)
         benchmarks = load_benchmarks(s.eval_data, s.eval_limit, settings, ranks.say)
+        problems, held_out = _hold_out(problems, s.validation)
+        if held_out.keys() & benchmarks.keys():
+            raise InputError("--validation makes a set called 'validation', and --eval_data has one too; rename that")
         report_overlap(problems, benchmarks, ranks.say)
+        benchmarks = held_out | benchmarks
         ranks.first(folder.claim)
         if not all(ranks.gather(folder.path.is_dir())):
             raise InputError(f"--out_dir={s.out_dir} must be on a file system that all nodes share")
-        ranks.first(lambda: folder.check(settings, _MAY_CHANGE_ON_RESUME))
+        ranks.first(lambda: [folder.exported(path) for path in [folder.model] + [folder.best] * bool(s.validation)])
+        free = (*_NO_EFFECT, *_EVALUATION, *_SCHEDULE * s.change_lr)
+        ranks.first(lambda: folder.check(settings, free + ("reward",) * self._same_reward()))
 
-        self._source = find_model(s.model)
-        self.chat = Chat(self._source, s.thinking)
+        self._origin = _Origin(s.model)
+        self._source = self._origin.source
+        self.chat = Chat(self._source, s.thinking, s.stop)
         self.problems = _training_problems(problems, self.chat, s.max_prompt_tokens, ranks.say)
         self._benchmarks = _benchmark_prompts(benchmarks, self.chat, ranks.say)
-        self.sampling = Sampling(s.max_new_tokens, self.chat.stop_ids, s.temperature, 1.0, s.cache_gb, s.cuda_graphs)
+        self.sampling = _sampling(self.chat, settings, top_p=1.0)
         self._contents: dict[str, Any] = {
-            "model_crc32": ranks.first(lambda: checkpoint.checksum(weight_files(self._source))),
+            "model_crc32": ranks.first(lambda: checkpoint.checksum(self._origin.files())),
+            "model's config or tokenizer_crc32": self._description(),
             "data_crc32": fingerprint(problems, with_rows=bool(s.reward)),
             "eval_data_crc32": fingerprint([p for part in benchmarks.values() for p in part], with_rows=bool(s.reward)),
         }
-        ranks.first(lambda: folder.check(self._contents))
+        ranks.first(lambda: folder.check(self._contents, free))
         # Edited code only warns, since the edit may be the fix for a crash.
-        self._contents["reward_crc32"] = checkpoint.checksum([self.grader.file] if self.grader.file else [])
+        self._contents["reward_crc32"] = checkpoint.checksum(self.grader.files)
         if folder.changed({"reward_crc32": self._contents["reward_crc32"]}):
             ranks.say(f"warning: {s.out_dir} was last run with other contents in the --reward file")
         self._contents["source_crc32"] = {path.name: checkpoint.checksum([path]) for path in _SOURCE}
         if edited := folder.edited(self._contents["source_crc32"]):
             ranks.say(f"warning: {s.out_dir} was last run with other source code in {', '.join(edited)}")
 
-        finished = ranks.first(folder.finished_at)
-        if finished == s.max_steps:
+        finished, exported = ranks.first(lambda: (folder.finished_at(), (folder.model / "model.safetensors").exists()))
+        if finished == s.max_steps and (exported or not (folder.checkpoints / f"step-{finished:06d}").is_dir()):
             ranks.say(f"{s.out_dir} holds this run, finished; {_GO_ON}")
             return False
         self._start, self._saved = ranks.first(lambda: checkpoint.find_newest(folder.checkpoints, ranks.say))
@@ -142,6 +170,25 @@ class Run(ExitStack):
         if finished and not self._saved:
             raise InputError(f"{s.out_dir} is finished and has no checkpoint to go on from; choose another --out_dir")
         return True
+
+    def _same_reward(self) -> bool:
+        """Whether --reward names the stored functions, in files that are only spelled otherwise or have moved."""
+        before, now = (_terms(spec) for spec in (self._folder.stored("reward", ""), self._s.reward))
+        moved = self._folder.stored("reward_crc32") == checkpoint.checksum(self.grader.files)
+        return (
+            len({tuple((moved or Path(file).resolve(), *rest) for file, *rest in terms) for terms in (before, now)})
+            == 1
+        )
+
+    def _description(self) -> int:
+        """A checksum of all but the weights that shapes the policy, leaving out what an export rewrites."""
+        tokenizer, config = self.chat.tokenizer, asdict(read_config(self._source))
+        config |= {
+            "tied": None,
+            "rope_freqs": [f"{x:.3g}" for x in config["rope_freqs"]],
+        }  # their last bits vary by CPU
+        parts = config, tokenizer.chat_template, sorted(tokenizer.get_vocab().items()), sorted(self.chat.stop_ids)
+        return zlib.crc32(json.dumps(parts).encode())
 
     def load_models(self, with_reference: bool) -> tuple[Decoder, Decoder | None]:
         """The model to train and, if asked for, a frozen copy of it."""
@@ -154,8 +201,9 @@ class Run(ExitStack):
                 f"a prompt of {max(longest) - new} tokens in --eval_data would switch all of training to the "
                 "model's long rope table; score that set with eval.py, or lower --max_new_tokens"
             )
-        self._contents["own_head"] = not (self._saved and self._folder.changed({"own_head": True}))
-        load = partial(load_model, self._source, self.ranks.device, max(longest), own_head=self._contents["own_head"])
+        self._origin.own_head &= not self._saved or self._folder.stored("own_head", True)
+        self._contents["own_head"] = self._origin.own_head
+        load = partial(self._origin.load, self.ranks.device, max(longest))
         with out_of_memory_advice(*_LOADING):
             decoder, reference = load(), load(trainable=False) if with_reference else None
         decoder.activation_checkpointing = self._s.activation_checkpointing
@@ -187,8 +235,19 @@ class Run(ExitStack):
                 idle_backward(policy)
             if self._saved:
                 checkpoint.load(self._saved, decoder, optimizer)
+        now, folder = self._settings | self._contents, self._folder
+        changed = [name for name in folder.changed(now) if self._saved and name in _EVALUATION + _SCHEDULE]
+        changes = [{"after_step": self._start, "setting": n, "from": folder.stored(n), "to": now[n]} for n in changed]
+        now["changes"] = folder.stored("changes", []) + changes
+        if changed:
+            ranks.say(
+                f"changed after step {self._start}: {', '.join('--' + n.removesuffix('_crc32') for n in changed)}"
+            )
         with short_errors(OSError):
-            ranks.first(lambda: self._folder.begin(self._settings | self._contents, self._start + bool(self._saved)))
+            ranks.first(lambda: folder.begin(now, self._start + bool(self._saved)))
+        self._done = self._last_saved = self.grader.state.global_step = self._start
+        self.grader.state.max_steps = s.max_steps
+        self.push(self._save_if_the_reward_failed)
         name = s.algo + " + BiCC" * s.bicc + " + RCC" * s.rcc
         ranks.say(f"{s.model}: {name} on {len(self.problems)} problems, {ranks.size} x {ranks.device.type}")
         if self._saved:
@@ -199,7 +258,7 @@ class Run(ExitStack):
 
         self._advisor = Advisor((1e-3 if decoder.compute_dtype == torch.float32 else 0.1) / min(1, s.temperature))
         bar = tqdm(initial=self._start, total=s.max_steps, desc="train", unit="step", disable=ranks.rank > 0)
-        self._bar, self._stops = self.enter_context(bar), self.enter_context(stop_requests())
+        self._bar, self._stops = self.enter_context(bar), self.enter_context(stop_requests(then=self.grader.interrupt))
         return policy
 
     def steps(self) -> Iterator[int]:
@@ -208,6 +267,40 @@ class Run(ExitStack):
             yield step
         self._bar.close()
 
+    def grade(self, prompts: list[Prompt], groups: list[Group]) -> list[Graded]:
+        """A failure on one rank reaches all, so that they can save together."""
+        graded: list[Graded] = []
+        self.ranks.each(lambda: graded.extend(self.grader.grade_all(self.chat, prompts, groups)), RewardError)
+        return graded
+
+    def _save_if_the_reward_failed(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        """Rewards come before a step's updates, so the weights are still those of the last whole step."""
+        if isinstance(error, RewardError):
+            if self._done > self._last_saved:
+                self._checkpoint(self._done)
+            if self._done:
+                self.ranks.say(f"step {self._done} is saved; repeat the command to resume")
+            if stop := self._stop_signal():
+                self.ranks.say(str(error))
+                raise SystemExit(128 + stop)
+
+    def _stop_signal(self) -> int:
+        return max(self.ranks.gather(max(self._stops, default=0)))
+
+    def _require_finite(self, step: int) -> None:
+        if not nn.utils.get_total_norm([p.detach() for p in self._decoder.parameters()]).isfinite():
+            raise InputError(
+                f"the weights have overflowed by step {step}, and are not saved; earlier checkpoints are kept. "
+                "Go on with a lower --lr and --change_lr"
+            )
+
+    @short_errors(OSError)
+    def _checkpoint(self, step: int) -> None:
+        self._require_finite(step)
+        root, keep = self._folder.checkpoints, self._s.keep_checkpoints
+        checkpoint.save(root, step, self._decoder, self._optimizer, self.ranks, keep)
+        self._last_saved = step
+
     @short_errors(OSError)
     def log(self, metrics: dict[str, Any], batch: Batch, drawn: int, start: float, sampled_at: float) -> None:
         """`drawn` counts this rank's sampled tokens. The step began at `start`, and its update at `sampled_at`."""
@@ -215,6 +308,7 @@ class Run(ExitStack):
         metrics |= {"time/step": end - start, "time/sample": sampled_at - start, "time/update": end - sampled_at}
         metrics["time/tokens_per_second"] = sum(ranks.gather(drawn)) / (end - start)
         ranks.first(lambda: self._folder.log(metrics, sample_rows(step, batch, self.chat, self._s.sample_groups)))
+        self._done = self.grader.state.global_step = step
         self._bar.set_postfix({name: f"{metrics[name]:.2f}" for name in ("reward", "mixed", "cut")}, refresh=False)
         self._bar.update()
         for warning in self._advisor.warnings(metrics, step == self._s.max_steps):
@@ -226,13 +320,12 @@ class Run(ExitStack):
                 "Start a new run with a lower --lr, or check --dual_clip and the reward's scale"
             )
 
-    @short_errors(OSError)
     def save(self, step: int) -> None:
         """Save if that is due. After a signal to stop, save and exit."""
         s, ranks = self._s, self.ranks
-        last, stop = step == s.max_steps, max(ranks.gather(max(self._stops, default=0)))
+        last, stop = step == s.max_steps, self._stop_signal()
         if (stop or (s.save_every and (last or step % s.save_every == 0))) and (last or not self._skipped):
-            checkpoint.save(self._folder.checkpoints, step, self._decoder, self._optimizer, ranks, s.keep_checkpoints)
+            self._checkpoint(step)
         if stop:
             ranks.say(f"stopped after step {step}; repeat the command to resume")
             raise SystemExit(128 + stop)
@@ -242,40 +335,60 @@ class Run(ExitStack):
         s, ranks = self._s, self.ranks
         if not (self._benchmarks and s.eval_every and (step % s.eval_every == 0 or step == s.max_steps)):
             return
-        if not (step or s.eval_at_start) or ranks.first(self._folder.has_scores):
+        if not (step or s.eval_at_start) or ranks.first(lambda: self._folder.has_scores(step)):
             return
         sampling = replace(self.sampling, temperature=s.eval_temperature, top_p=s.eval_top_p)
         metrics: dict[str, float] = {"step": step}
-        answer = partial(evaluate, self._decoder, self.chat, self.grader)
         for name, prompts in self._benchmarks.items():
-            scores = summarise(answer(name, prompts, s.eval_samples, sampling, s.seed, ranks))
+            grader = Grader("", s.strict) if name in _verified(self._settings) else self.grader
+            records = evaluate(self._decoder, self.chat, grader, name, prompts, s.eval_samples, sampling, s.seed, ranks)
+            scores, by = summarise(records), _graded_by(self._settings, name)
             metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
-            ranks.say(f"step {step}, {name}: pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%}")
+            ranks.say(f"step {step}, {name}: pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%}{by}")
         with short_errors(OSError):
+            if s.validation:  # before the scores are logged, so that a kill between the two repeats both
+                ranks.first(lambda: self._keep_if_best(step, metrics["eval/validation/pass@1"]))
             ranks.first(lambda: self._folder.add_scores(metrics))
+
+    def _keep_if_best(self, step: int, score: float) -> None:
+        if step == 0 or score > self._folder.exported(self._folder.best).get("pass@1", -1):
+            self._require_finite(step)
+            self._folder.export(self._decoder, self._source, self._folder.best, {"step": step, "pass@1": score})
 
     @short_errors(OSError)
     def export(self) -> None:
-        def write() -> None:
-            with checkpoint.atomic(self._folder.model) as target:
-                export_model(self._decoder, self._source, target)
-            self._folder.finish(self._s.max_steps)
-
-        self.ranks.first(write)
+        folder, step = self._folder, self._s.max_steps
+        self._require_finite(step)
+        self.ranks.first(lambda: folder.export(self._decoder, self._source, folder.model, {"step": step}))
+        self.ranks.first(lambda: folder.finish(step, folder.exported(folder.best) if self._s.validation else {}))
 
     def summarise(self) -> None:
-        self.ranks.say(self.ranks.first(lambda: _summary(self._folder, self._s.max_steps)))
+        self.ranks.say(self.ranks.first(lambda: "\n".join(_summary(self._folder, self._settings))))
 
 
-def _summary(folder: RunFolder, steps: int) -> str:
-    rows = folder.metrics()
-    lines = [f"trained {steps} steps, which took {sum(row.get('time/step', 0) for row in rows) / 60:.1f} minutes"]
+def _graded_by(settings: dict[str, Any], name: str) -> str:
+    """Said only where there is a choice."""
+    grader = "the verifier" if name in _verified(settings) else settings["reward"]
+    return f" (graded by {grader})" * bool(settings["reward"])
+
+
+def _summary(folder: RunFolder, settings: dict[str, Any]) -> Iterator[str]:
+    rows = folder.metrics() or [{}]
+    minutes = sum(row.get("time/step", 0) for row in rows) / 60
+    yield f"trained {settings['max_steps']} steps, which took {minutes:.1f} minutes"
+    changed = [change["after_step"] for change in folder.stored("changes", []) if change["setting"] in _EVALUATION]
     for key in (key for key in rows[-1] if key.startswith("eval/") and key.endswith("/pass@1")):
-        name, before, after = key[5:-7], next(row for row in rows if key in row), rows[-1]
-        since = f" (since step {before['step']})" if before["step"] else ""
-        keys, shown = (key, f"eval/{name}/cut", f"eval/{name}/right_if_finished"), [before, after]
-        if before is after:  # the only evaluation
-            since, shown = "", [after]
-        change = (" -> ".join(f"{row[k]:.1%}" for row in shown) for k in keys)
-        lines.append("{}{}: pass@1 {}, answers cut {}, right when finished {}".format(name, since, *change))
-    return "\n".join([*lines, f"model: {folder.model}", f"logs: {folder.path / 'metrics.jsonl'}, samples.jsonl"])
+        name, after = key[5:-7], rows[-1]  # against the first score that was taken in the same way
+        before = next((row for row in rows if key in row and row["step"] > max(changed, default=-1)), after)
+        since = f" (since step {before['step']})" if before["step"] and before is not after else ""
+        keys, shown = (
+            (key, f"eval/{name}/cut", f"eval/{name}/right_if_finished"),
+            [before] * (before is not after) + [after],
+        )
+        change = (" -> ".join("none finished" if row[k] is None else f"{row[k]:.1%}" for row in shown) for k in keys)
+        by = _graded_by(settings, name)
+        yield "{}{}: pass@1 {}, answers cut {}, right when finished {}{}".format(name, since, *change, by)
+    if settings["validation"] and (best := folder.exported(folder.best)):
+        yield f"best on validation: step {best['step']}, with pass@1 {best['pass@1']:.1%}, in {folder.best}"
+    yield f"model: {folder.model}" + " is gone, with no checkpoint to export it from" * (not folder.model.exists())
+    yield f"logs: {folder.path / 'metrics.jsonl'}, samples.jsonl"

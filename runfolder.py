@@ -7,39 +7,92 @@ import math
 import os
 import uuid
 from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from checkpoint import FORMAT, atomic, write_json
+import torch
+
+from checkpoint import FORMAT, _verified_format, atomic, load, write_json
 from configurator import InputError
-from pretrained import read_json
+from model import Decoder
+from pretrained import export_model, find_model, load_model, read_json, weight_files
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # How a run went whose config.json lacks a setting.
 _IF_ABSENT: dict[str, Any] = {"context_place": "before_question", "rcc_against": "ref", "rcc_cov": "group"}
 _IF_ABSENT |= {"dual_clip_always": False, "minibatches": 1, "own_head": False}
+_IF_ABSENT |= {"validation": 0, "decay_steps": 0, "stop": "", "system_prompt": "", "verified": ""}
+_MARK = "run.json"  # in an exported model: whose it is, and of which step
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    """Empty for a line that was cut, as by a kill or a full disk."""
+    with suppress(ValueError):
+        return row if line.endswith(b"\n") and isinstance(row := json.loads(line), dict) else {}
+    return {}
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a log. A run that was killed, or is still going, can have half a line at the end."""
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return [json.loads(line) for line in lines if line.endswith(b"\n")]
+    """The whole lines of a log."""
+    return [*filter(None, map(_parsed, path.read_bytes().splitlines(keepends=True)))] if path.is_file() else []
+
+
+def _run_settings(path: Path) -> dict[str, Any]:
+    """The stored settings if this is a run's folder, or else nothing."""
+    with suppress(ValueError, OSError, TypeError):
+        if {"format", "run_id"} <= set(stored := read_json(path / "config.json")) and type(stored["format"]) is int:
+            return _IF_ABSENT | stored
+    return {}
+
+
+class _Origin:
+    """What --model names: a Hugging Face model, or a run's checkpoint, whose weights go on top of that run's model."""
+
+    def __init__(self, name: str) -> None:
+        self.checkpoints: list[Path] = []
+        self.own_head = True
+        while (Path(name) / "manifest.json").is_file() and not (Path(name) / "config.json").exists():
+            run = Path(name).resolve().parent.parent
+            if not (stored := _run_settings(run)) or Path(name) in self.checkpoints:
+                raise InputError(
+                    f"the checkpoint {name} must lie in its run's folder, whose config.json names the model"
+                )
+            try:
+                if _verified_format(Path(name)) > FORMAT:
+                    raise ValueError("its format is newer: upgrade bicc-rcc")
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                raise InputError(f"the checkpoint {name} cannot be read: {error}") from None
+            self.checkpoints.insert(0, Path(name))
+            name = str(run / "model") if (run / "model/model.safetensors").is_file() else stored["model"]
+            self.own_head = stored["own_head"]
+        self.source = find_model(name)
+
+    def files(self) -> list[Path]:
+        """Those that tell these weights from others. A manifest holds its checkpoint's checksums."""
+        return [folder / "manifest.json" for folder in self.checkpoints[-1:]] or weight_files(self.source)
+
+    def load(self, device: torch.device, length: int = 0, trainable: bool = True) -> Decoder:
+        model = load_model(self.source, device, length, trainable, self.own_head)
+        for folder in self.checkpoints:
+            load(folder, model, None)
+        return model
 
 
 class RunFolder(ExitStack):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path, self.checkpoints, self.model = path, path / "checkpoints", path / "model"
+        self.best = path / "best"
         self._stored: dict[str, Any] = {}
         self._wandb: Any = None
 
     def claim(self) -> None:
         """Lock the folder until this object closes or the process dies."""
-        if (self.path / "config.json").is_file():
-            self._stored = _IF_ABSENT | read_json(self.path / "config.json")
+        self._stored = _run_settings(self.path)
         ours = ("config.json", "summary.json", "checkpoints", "model", *_LOGS)
-        if "format" not in self._stored and (taken := [name for name in ours if (self.path / name).exists()]):
+        if not self._stored and (taken := [name for name in ours if (self.path / name).exists()]):
             raise InputError(f"{self.path} holds a {taken[0]} that is not from a run; choose another --out_dir")
         if self._stored.get("format", FORMAT) > FORMAT:
             raise InputError(f"{self.path} has format {self._stored['format']}, newer than {FORMAT}: upgrade bicc-rcc")
@@ -70,7 +123,32 @@ class RunFolder(ExitStack):
                 else f"--{name} was {self._stored[name]!r} and is now {settings[name]!r}"
                 for name in changed
             )
-            raise InputError(f"{self.path} holds another run: {differences}. Undo that, or choose another --out_dir")
+            allow = " pass --change_lr," * (set(changed) <= {"lr", "warmup_steps", "decay_steps"})
+            raise InputError(
+                f"{self.path} holds another run: {differences}. Undo that,{allow} or choose another --out_dir"
+            )
+
+    def stored(self, name: str, default: Any = None) -> Any:
+        return self._stored.get(name, default)
+
+    def exported(self, folder: Path) -> dict[str, Any]:
+        """What the run noted on the model in this folder. One that it did not write must not be replaced."""
+        if (folder / _MARK).is_file() and (mark := read_json(folder / _MARK)).get("run_id") == self.stored(
+            "run_id", ""
+        ):
+            return mark if (folder / "model.safetensors").is_file() else {}
+        unmarked = folder == self.model and self._stored and "marks" not in self._stored  # as older runs left it
+        if not unmarked and (
+            folder.is_file() or any(folder.glob("*.safetensors")) or (folder / "config.json").exists()
+        ):
+            raise InputError(f"{folder} holds a model that is not from this run; move it away")
+        return {}
+
+    def export(self, model: Decoder, source: Path, folder: Path, mark: dict[str, Any]) -> None:
+        self.exported(folder)
+        with atomic(folder) as partial:
+            export_model(model, source, partial)
+            (partial / _MARK).write_text(json.dumps({"run_id": self.stored("run_id"), **mark}))
 
     def metrics(self) -> list[dict[str, Any]]:
         return read_log(self.path / "metrics.jsonl")
@@ -82,14 +160,16 @@ class RunFolder(ExitStack):
     def begin(self, settings: dict[str, Any], first_step: int) -> None:
         """Store the settings, and cut from the logs `first_step` and all later ones."""
         run_id = self._stored.get("run_id", uuid.uuid4().hex)
-        write_json(self.path / "config.json", {"format": FORMAT, "run_id": run_id, **settings})
+        if "marks" not in self._stored and self._stored and (self.model / "config.json").is_file():
+            write_json(self.model / _MARK, {"run_id": run_id})
+        self._stored = {"format": FORMAT, "run_id": run_id, "marks": True, **settings}
+        write_json(self.path / "config.json", self._stored)
         (self.path / "summary.json").unlink(missing_ok=True)
         for name in _LOGS:
             with (self.path / name).open("ab+") as file:
                 file.seek(0)
-                file.truncate(
-                    sum(len(row) for row in file if row[-1:] == b"\n" and json.loads(row)["step"] < first_step)
-                )
+                kept = takewhile(lambda line: line.endswith(b"\n") and _parsed(line).get("step", -1) < first_step, file)
+                file.truncate(sum(map(len, kept)))
         if project := settings["wandb_project"]:
             import wandb
 
@@ -99,39 +179,51 @@ class RunFolder(ExitStack):
                 )
             except wandb.Error as error:
                 raise InputError(f"--wandb_project: {error}") from None
-            self.callback(self._wandb.finish)
+            self._wandb.define_metric("*", step_metric="step")  # wandb's own step cannot go back, as a resume does
+            self.push(self._end_wandb)
+
+    def _end_wandb(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        code = error.code if isinstance(error, SystemExit) else 130 if kind is KeyboardInterrupt else bool(error)
+        self._wandb.finish(exit_code=int(code) if isinstance(code, int) else int(bool(code)))
 
     def log(self, metrics: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        for name, rows in zip(_LOGS, ([finite], samples), strict=True):
+        for name, rows in zip(_LOGS, ([finite], samples := list(samples)), strict=True):
             try:
                 with (self.path / name).open("a", encoding="utf-8") as file:
-                    file.writelines(json.dumps(row) + "\n" for row in rows)
+                    file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
                     file.flush()
                     os.fsync(file.fileno())  # a checkpoint must never be ahead of its logs
             except OSError as error:
                 raise OSError(f"could not write {self.path / name}: {error}") from error
         if self._wandb:
-            self._wandb.log(metrics, step=metrics["step"])
+            import wandb
 
-    def _last_metrics(self) -> tuple[list[bytes], dict[str, Any]]:
-        """The earlier lines as they are, and the last one parsed."""
+            columns = ["step", "prompt", "gold", "text", "reward", "right", "advantage", "delta", "log_w", "length"]
+            table = [
+                [(group | answer).get(name) for name in columns] for group in samples for answer in group["answers"]
+            ]
+            self._wandb.log(metrics | ({"samples": wandb.Table(columns=columns, data=table)} if table else {}))
+
+    def _last_metrics(self, step: float | None) -> tuple[list[bytes], dict[str, Any]]:
+        """The earlier lines as they are, and the last one parsed, if it is this step's."""
         lines = (self.path / "metrics.jsonl").read_bytes().splitlines(keepends=True)
-        return lines[:-1], json.loads(lines[-1]) if lines else {}
+        last = _parsed(lines[-1]) if lines else {}
+        return (lines[:-1], last) if last and step in (None, last.get("step")) else (lines, {})
 
-    def has_scores(self) -> bool:
-        return any(key.startswith("eval/") for key in self._last_metrics()[1])
+    def has_scores(self, step: int | None = None) -> bool:
+        return any(key.startswith("eval/") for key in self._last_metrics(step)[1])
 
     def add_scores(self, scores: dict[str, float]) -> None:
         """Merge an evaluation into the line of its step, which is the last. Step 0 gets a line of its own."""
-        earlier, last = self._last_metrics()
+        earlier, last = self._last_metrics(scores["step"])
         with atomic(self.path / "metrics.jsonl") as partial:
             partial.write_bytes(b"".join([*earlier, json.dumps(last | scores).encode(), b"\n"]))
         if self._wandb:
-            self._wandb.log(scores, step=scores["step"])
+            self._wandb.log(scores)
 
-    def finish(self, step: int) -> None:
-        write_json(self.path / "summary.json", {"step": step})
+    def finish(self, step: int, best: dict[str, Any] | None = None) -> None:
+        write_json(self.path / "summary.json", {"step": step} | ({"best_step": best["step"]} if best else {}))
 
 
 def require_wandb() -> None:

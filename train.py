@@ -8,6 +8,7 @@ A small model learns arithmetic on a CPU, and then the paper's run:
 Repeating a command resumes its run.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -36,9 +37,11 @@ answer_column: str = ""  # likewise
 question_template: str = ""  # builds the question from columns, as in "{Body} {question}"
 raw_prompts: bool = False  # send prompts as they are written: no instruction, no chat template
 instruction: str = INSTRUCTION  # added to prompts that have none
+system_prompt: str = ""  # in place of the template's, or the data's
+stop: str = ""  # strings that end an answer, with || between
 thinking: bool | None = None  # the chat template's enable_thinking
 max_prompt_tokens: int = 1024  # longer training prompts are left out
-reward: str = ""  # file.py:function, in place of the built-in verifier
+reward: str = ""  # file.py:function, in place of the built-in verifier; or several: verifier,a.py:f*0.2
 strict: bool = True  # false also accepts an unmarked closing number or formula
 out_dir: str = "out"  # logs, checkpoints and the trained model
 
@@ -68,14 +71,18 @@ temperature: float = 1.0  # of sampling, and of every log-prob
 max_steps: int = 500  # rollouts; a finished run goes on if this is raised
 minibatches: int = 1  # optimizer steps that a rollout is dealt into, by whole groups
 updates_per_rollout: int = 1  # passes over all its mini-batches
-lr: float = 1e-6  # of AdamW, constant after the warm-up
+lr: float = 1e-6  # of AdamW, at its peak
 warmup_steps: int = 10  # of linear warm-up
+decay_steps: int = 0  # of a cosine down to a tenth of lr, where it stays; 0 keeps lr constant
+change_lr: bool = False  # allow another lr, warm-up or decay on resuming
 weight_decay: float = 0.0  # of AdamW
 grad_clip: float = 1.0  # on the gradient's norm; 0 turns it off
 seed: int = 0  # of the problems' order and of every draw
 
 # Evaluation and logs
 eval_data: str = ""  # comma-separated, like --data
+validation: int = 0  # problems to hold out of --data; the model that is best on them is kept
+verified: str = ""  # names of evaluation sets that the built-in verifier grades, and not --reward
 eval_every: int = 50  # steps; also before and after training; 0 turns evaluation off
 eval_at_start: bool = True  # false skips the evaluation before training, which the arms of a comparison share
 eval_limit: int = 0  # use only each set's first problems; 0 uses all
@@ -98,6 +105,12 @@ timeout_minutes: float = 240.0  # how long a rank waits for the others
 
 # A further term of the loss, for every sampled token and without context: logits (T, V), tokens (T,) -> (T,)
 _extra_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+
+
+def _schedule(step: int) -> float:
+    """The share of the peak learning rate. It does not depend on max_steps, so a run can be extended."""
+    decayed = min(1.0, max(0, step - warmup_steps) / decay_steps) if decay_steps else 0.0
+    return min(1.0, step / max(1, warmup_steps)) * (1 - 0.45 * (1 - math.cos(math.pi * decayed)))
 
 
 def _train(run: Run, settings: dict[str, Any]) -> None:
@@ -127,9 +140,8 @@ def _train(run: Run, settings: dict[str, Any]) -> None:
             keys = [(seed, step, attempt, place) for place in places]
             with out_of_memory_advice("sampling", "lower --cache_gb or --max_new_tokens"):
                 sampled = sample(decoder, [prompt.ids for prompt in prompts], keys, group_size, run.sampling)
-            for place, prompt, group in zip(places, prompts, sampled, strict=True):
-                groups[place] = run.grader.grade(chat, prompt, group)
-                drawn += sum(map(len, group.answers))
+            groups |= dict(zip(places, run.grade(prompts, sampled), strict=True))
+            drawn += sum(len(answer) for group in sampled for answer in group.answers)
             if attempt == 0:  # later attempts select for mixed groups, which would bias the figures
                 means.add_rollout(list(groups.values()))
             places = [place for place in places if not groups[place].mixed]
@@ -144,7 +156,7 @@ def _train(run: Run, settings: dict[str, Any]) -> None:
 
             # Update.
             for parameters, peak in zip(optimizer.param_groups, peak_rates, strict=True):
-                parameters["lr"] = peak * min(1.0, step / max(1, warmup_steps))
+                parameters["lr"] = peak * _schedule(step)
             metrics = {"step": step, "lr": optimizer.param_groups[0]["lr"], "skipped": 0}
             if variance_every and step % variance_every == 0:
                 metrics |= gradient_variance(decoder, batch, prompts_per_step, batch.counts()[1], ranks)

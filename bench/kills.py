@@ -74,7 +74,7 @@ def _result(flags: Sequence[str], out: Path) -> object:
     if _start(flags, out).wait():
         raise SystemExit(out.with_suffix(".log").read_text()[-2000:])
     metrics = [{k: v for k, v in row.items() if not k.startswith("time/")} for row in read_log(out / "metrics.jsonl")]
-    return metrics, checksum([out / "model/model.safetensors"]), checksum([out / "samples.jsonl"])
+    return metrics, checksum(sorted(out.glob("[mb]*/model.safetensors"))), checksum([out / "samples.jsonl"])
 
 
 def survives(flags: Sequence[str], targets: Sequence[str], root: Path) -> bool:

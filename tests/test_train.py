@@ -89,6 +89,11 @@ def test_a_cut_answer_is_wrong_unless_a_custom_reward_says_otherwise():
     [
         (dict(temperature=0), "--temperature must be above 0"),
         (dict(group_size=1), "--group_size must be 2 or more"),
+        (dict(group_size=100000), "--group_size must be at most"),
+        (dict(prompts_per_step=10**9), "--prompts_per_step must be"),
+        (dict(validation=9999, eval_every=1), "leaves none"),
+        (dict(validation=5), "--eval_every must be above 0"),
+        (dict(reward="verifier*x"), "file.py:function"),
         (dict(context_share=1), "--context_share"),
         (dict(lr=-1), "--lr"),
         (dict(dual_clip=0.5), "--dual_clip"),
