@@ -79,8 +79,9 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
 
 
 def _unknown(name: str, known: Sequence[str]) -> str:
-    nearest = difflib.get_close_matches(name.replace("-", "_"), known, n=1)
-    return f"unknown setting --{name}; " + (f"did you mean --{nearest[0]}?" if nearest else "--help lists them all")
+    name, spelled = name.replace("-", "_"), name
+    nearest = [other for other in known if other.endswith(f"_{name}")] or difflib.get_close_matches(name, known, n=1)
+    return f"unknown setting --{spelled}; " + (f"did you mean --{nearest[0]}?" if nearest else "--help lists them all")
 
 
 def read_preset(name: str) -> dict[str, Any]:

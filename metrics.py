@@ -63,8 +63,8 @@ class Means:
             self.add("rcc/cov_pooled", batch.pooled)
             deltas = batch.delta.flatten().tolist()
             for row in batch.members:
-                side = "right" if batch.groups[row // batch.size].right[row % batch.size] else "wrong"
-                self.add(f"rcc/delta_{side}", deltas[row])
+                name = "right" if batch.groups[row // batch.size].right[row % batch.size] else "wrong"
+                self.add(f"rcc/delta_{name}", deltas[row])
         if first:
             logp, checked = (seen.logp, batch.rows) if batch.rescored is None else (batch.rescored, batch.checked)
             self.add("sampler_gap", (logp - batch.sampled)[checked][batch.mask[checked]].abs())

@@ -49,9 +49,10 @@ class Ranks:
     def each(self, action: Callable[[], _T], *errors: type[Exception]) -> list[_T]:
         """Run an action on every rank and gather the results. If it fails on one, it raises on all."""
         outcome: _T | Exception
+        errors = (ValueError, OSError, *errors)
         try:
             outcome = action()
-        except (ValueError, OSError, *errors) as error:
+        except errors as error:
             outcome = error
         results: list[Any] = self.gather(outcome)
         for result in (outcome, *results):  # this rank's own error first, since only that has a traceback

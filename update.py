@@ -15,13 +15,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 import bicc
 import rcc
-from bicc import Form
+from bicc import Form, Place
 from chat import Chat
 from grading import Graded
 from model import Decoder, _PerToken, _PrefixCache
 from passes import micro_batches, run_passes
 from ranks import Ranks
-from rcc import Delta
+from rcc import Against, Delta, Pool
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class Method:
     micro_batch_tokens: int
     unrelated_context: bool = False
     extra_loss: _PerToken | None = None
-    context_place: bicc.Place = "before_question"
+    context_place: Place = "before_question"
     dual_clip_always: bool = False
-    rcc_against: rcc.Against = "ref"
-    rcc_cov: rcc.Pool = "group"
+    rcc_against: Against = "ref"
+    rcc_cov: Pool = "group"
 
     @property
     def clip(self) -> tuple[float, float]:

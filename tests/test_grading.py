@@ -156,7 +156,7 @@ def test_eval_keeps_the_responses_that_its_reward_failed_on(tiny, tmp_path, file
     argv = [f"--model={tiny}", "--limit=2", f"--out={tmp_path}/a.json"]
     with pytest.raises(SystemExit, match="returned None"):
         evaluation.main([*argv, f"--reward={file}:forgot"])
-    evaluation.main([f"--rescore={tmp_path}/a.responses.jsonl", f"--reward={file}:length"])
+    evaluation.main([f"--rescore={tmp_path}/a.responses.jsonl", f"--reward={file}:length", "--strict=false"])
     evaluation.main([*argv, f"--reward={file}:length"])
     assert log(tmp_path, "a.rescored.responses") == log(tmp_path, "a.responses") != []
 

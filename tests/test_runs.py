@@ -90,7 +90,7 @@ def test_stop_strings_cut_the_same_draws(tiny, fixed_shapes):
         for stop_at in (None, chat.stop_at)
     )
     for i, answer in enumerate(whole.answers):
-        end = next((n + 1 for n, token in enumerate(answer) if chat.decode([token]) in {*"ab\nE"}), None)
+        end = next((n + 1 for n, token in enumerate(answer) if {*chat.decode([token])} & {*"ab\nE"}), None)
         assert cut.answers[i] == answer[:end] and cut.finished[i] == (bool(end) or whole.finished[i])
         assert torch.allclose(cut.logp[i], whole.logp[i][:end], atol=1e-4)
     assert cut.answers != whole.answers
