@@ -2,8 +2,8 @@
 
     python -m bench.speed
 
-TRL first gets one trial step with each of its settings, and then runs with the fastest. The trainers take turns
-step by step, so all are in memory at once: about 15 GB on long.
+Unless --micro_batch is given, TRL first gets one trial step with each of its settings, and runs with the fastest.
+The trainers take turns step by step, so all are in memory at once: about 15 GB on long.
 """
 
 import argparse
