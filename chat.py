@@ -59,7 +59,7 @@ class Chat:
         core = self.tokenizer.backend_tokenizer  # it looks for added tokens first, and only then drops the break
         core.pre_tokenizer = Sequence([Split(_BREAK, "removed"), *([core.pre_tokenizer] if core.pre_tokenizer else [])])
         self._frames: dict[str, str] = {}
-        self.stops = [re.sub(r"\\n(?![a-z])", "\n", text) for text in stop.split("||") if text]  # not LaTeX's \neq
+        self.stops = [text.replace("\\n", "\n") for text in stop.split("||") if text]
 
     def prompt(self, problem: Problem) -> Prompt:
         start, end = question_span(problem.question, lambda question: self._ids(problem, question))

@@ -135,7 +135,9 @@ def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: R
             shards.rename(partial)
             (partial / "manifest.json").write_text(json.dumps({"format": FORMAT, "step": step, "crc32": checksums}))
         for old in [path for saved, path in _folders(root).items() if saved <= step][:-keep]:
-            if all(re.fullmatch(r"manifest\.json|rank-\d+\.safetensors", name) for name in os.listdir(old)):
+            if not old.is_symlink() and all(
+                re.fullmatch(r"manifest\.json|rank-\d+\.safetensors", name) for name in os.listdir(old)
+            ):
                 shutil.rmtree(old.rename(shards))  # renamed first, so that a kill leaves no half of one
 
     ranks.first(clear_leftovers)

@@ -25,7 +25,6 @@ from checkpoint import write_json
 from configurator import InputError
 from launch import checked_settings, train_all
 from pretrained import read_json
-from run import _NO_EFFECT
 from runfolder import _IF_ABSENT, read_log
 
 arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
@@ -38,7 +37,7 @@ baseline: str = ""  # the arm that the others are paired with; by default the fi
 metric: str = ""  # a name in metrics.jsonl; by default every evaluation's pass@1, or else the reward
 out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the plots
 
-_SAME_ARM = (*_NO_EFFECT, "seed", "run_id", "source_crc32", "own_head", "marks")  # runs of one arm may differ in these
+_SAME_ARM = ("seed", "out_dir", "run_id", "source_crc32", "own_head", "marks")  # runs of one arm may differ in these
 _Logs = dict[str, dict[int, list[dict[str, float]]]]  # arm -> seed -> metrics.jsonl
 
 

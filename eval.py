@@ -26,8 +26,8 @@ from grading import Grader, RewardError, _Answer
 from memory import out_of_memory_advice, tune_allocator
 from metrics import _MORE_ROOM
 from model import Decoder
-from pretrained import export_model
-from problems import _benchmark_prompts, _hold_out, _verified, load_benchmarks, load_set
+from pretrained import export_model, read_json
+from problems import _benchmark_prompts, _hold_out, _verified, fingerprint, load_benchmarks, load_set
 from ranks import Ranks, joined
 from reward import extract_answer, same_answer
 from rollout import Sampling, sample
@@ -260,6 +260,10 @@ def _export(ranks: Ranks) -> None:
 
 def _run(settings: dict[str, Any], trained: dict[str, Any], ranks: Ranks) -> None:
     graders = {True: Grader("", strict), False: Grader(reward, strict)}
+    if run := _run_of(model):  # a reward may depend on how far training has come
+        marks = [read_json(path) for name in ("run.json", "manifest.json") if (path := Path(model, name)).is_file()]
+        step = next((mark["step"] for mark in marks if "step" in mark), run["max_steps"])
+        vars(graders[False].state).update(global_step=step, max_steps=run["max_steps"])
     _check_out()
     if rescore:
         responses: Iterable[tuple[str, list[_Record]]] = _saved_responses(Path(rescore)).items()
@@ -268,6 +272,11 @@ def _run(settings: dict[str, Any], trained: dict[str, Any], ranks: Ranks) -> Non
             benchmarks = load_benchmarks(data, limit, settings, ranks.say)
             if trained.get("validation"):
                 problems = load_set(trained["data"], "train", trained, ranks.say)
+                kept = _hold_out(problems, trained["validation"])[0]
+                if fingerprint(kept, with_rows=bool(trained["reward"])) != trained["data_crc32"]:
+                    raise InputError(f"{trained['data']} has changed since the run, and so would its validation set")
+                if wording := {n: settings[n] for n in ("instruction", "system_prompt") if settings[n] != trained[n]}:
+                    problems = load_set(trained["data"], "train", trained | wording, ranks.say)
                 benchmarks = _hold_out(problems, trained["validation"])[1] | benchmarks
             origin = _Origin(model)
         chat = Chat(origin.source, thinking, stop)

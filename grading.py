@@ -4,10 +4,13 @@ import asyncio
 import importlib.util
 import inspect
 import math
+import os
 import re
+import signal
 import sys
 import threading
 import traceback
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -15,6 +18,8 @@ from pathlib import Path
 from statistics import fmean
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from chat import Chat, Prompt
 from configurator import InputError
@@ -85,13 +90,17 @@ class Grader:
         self.name, self.strict, self._terms = spec or _VERIFIER, strict, _terms(spec)
         self.files = [Path(file) for file in dict.fromkeys(file for file, _, _ in self._terms) if file]
         self.file = self.files[0] if self.files else None
-        self.state = SimpleNamespace(global_step=0, max_steps=0)  # what a TRL reward gets as trainer_state
+        self.state = SimpleNamespace(global_step=1, max_steps=1)  # what a TRL reward gets as trainer_state
         load = cache(_load)  # functions of one file share its judge model
         self._functions = [getattr(load(file), name, None) if file else None for file, name, _ in self._terms]
         for (file, name, _), function in zip(self._terms, self._functions, strict=True):
+            if isinstance(function, nn.Module):
+                raise InputError(f"--reward: {name} is a model; call it from a function(prompts, completions, **_)")
             if file and not callable(function):
                 raise InputError(f"--reward: {file} has no function {name!r}")
-        self._running = self._stopping = False
+        names = [name for _, name, _ in self._terms]  # for the logs
+        self._names = [f"{name}{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        self._running = self._stopping = self._warned = False
         self._async = asyncio.Runner()  # one loop for the whole run, since a judge's client is bound to it
 
     def reward(self, response: str, finished: bool, problem: Problem) -> float:
@@ -122,10 +131,12 @@ class Grader:
         columns = [self._values(i, answers, logged) for i in range(len(self._terms))] if answers else []
         scores = []
         for parts, *values in zip(logged, *columns, strict=True):
-            given = [
-                (name, weight, value) for (_, name, weight), value in zip(self._terms, values, strict=True) if value
-            ]
+            weights = (weight for _, _, weight in self._terms)
+            given = [term for term in zip(self._names, weights, values, strict=True) if term[2]]
             verdicts = [v["right"] for _, _, v in given if "right" in v] + [v["reward"] for _, _, v in given] + [0]
+            if not (self._warned or values[0] or any("right" in value for value in values)):
+                self._warned, fallback = True, f"{given[0][0]} gives the verdict" if given else "they count as wrong"
+                print(f"warning: --reward: {self._names[0]} does not apply to some answers, so {fallback}", flush=True)
             for name, _, value in given:
                 parts |= {name: value["reward"]} if len(self._terms) > 1 else {}
                 parts |= {key: x for key, x in value.items() if key not in ("reward", "right")}
@@ -157,7 +168,10 @@ class Grader:
     def interrupt(self) -> None:
         """For a signal's handler. A reward may hang, so a run that must stop waits for none."""
         self._stopping = True
-        if self._running:
+        if self._running:  # and again if it is still there, as when it waits for a pool's hung thread
+            again = threading.Timer(2, lambda: os.kill(os.getpid(), signal.SIGTERM) if self._running else None)
+            again.daemon = True
+            again.start()
             raise _Interrupted
 
     def _watched(self, i: int, answers: list[_Answer], call: Callable[[], _Values]) -> _Values:
@@ -176,7 +190,7 @@ class Grader:
                 self._running = False
         except _Interrupted:
             raise RewardError(f"a signal stopped --reward={file}:{name} on {where}") from None
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise RewardError(f"--reward={file}:{name} failed on {where}: {_described(error)}") from error
         finally:
             timer.cancel()
@@ -229,7 +243,7 @@ def _as_trl(answers: list[_Answer], logged: list[dict[str, Any]]) -> dict[str, A
 
 
 def _load(file: str) -> ModuleType:
-    module_spec = importlib.util.spec_from_file_location("_custom_reward", file)
+    module_spec = importlib.util.spec_from_file_location(f"_custom_reward_{zlib.crc32(file.encode())}", file)
     if module_spec is None or module_spec.loader is None:
         raise InputError(f"--reward must be file.py:function, and {file!r} is no Python file")
     if not Path(file).is_file():

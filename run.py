@@ -135,12 +135,13 @@ class Run(ExitStack):
         ranks.first(folder.claim)
         if not all(ranks.gather(folder.path.is_dir())):
             raise InputError(f"--out_dir={s.out_dir} must be on a file system that all nodes share")
-        ranks.first(lambda: [folder.exported(path) for path in [folder.model] + [folder.best] * bool(s.validation)])
         free = (*_NO_EFFECT, *_EVALUATION, *_SCHEDULE * s.change_lr)
         ranks.first(lambda: folder.check(settings, free + ("reward",) * self._same_reward()))
 
         self._origin = _Origin(s.model)
         self._source = self._origin.source
+        if self._origin.checkpoints:
+            ranks.say(f"note: a resume will need {s.model}, which its run may prune; eval.py --export makes a copy")
         self.chat = Chat(self._source, s.thinking, s.stop)
         self.problems = _training_problems(problems, self.chat, s.max_prompt_tokens, ranks.say)
         self._benchmarks = _benchmark_prompts(benchmarks, self.chat, ranks.say)
@@ -164,6 +165,8 @@ class Run(ExitStack):
         if finished == s.max_steps and (exported or not (folder.checkpoints / f"step-{finished:06d}").is_dir()):
             ranks.say(f"{s.out_dir} holds this run, finished; {_GO_ON}")
             return False
+        for path in [folder.model] + [folder.best] * bool(s.validation):
+            ranks.first(partial(folder.require_ours, path))
         self._start, self._saved = ranks.first(lambda: checkpoint.find_newest(folder.checkpoints, ranks.say))
         if (reached := max(self._start, finished or 0)) > s.max_steps:
             raise InputError(f"{s.out_dir} is already at step {reached}; {_GO_ON}")
@@ -201,7 +204,7 @@ class Run(ExitStack):
                 f"a prompt of {max(longest) - new} tokens in --eval_data would switch all of training to the "
                 "model's long rope table; score that set with eval.py, or lower --max_new_tokens"
             )
-        self._origin.own_head &= not self._saved or self._folder.stored("own_head", True)
+        self._origin.own_head &= not self._saved or self.ranks.first(lambda: self._folder.stored("own_head", True))
         self._contents["own_head"] = self._origin.own_head
         load = partial(self._origin.load, self.ranks.device, max(longest))
         with out_of_memory_advice(*_LOADING):
@@ -247,7 +250,6 @@ class Run(ExitStack):
             ranks.first(lambda: folder.begin(now, self._start + bool(self._saved)))
         self._done = self._last_saved = self.grader.state.global_step = self._start
         self.grader.state.max_steps = s.max_steps
-        self.push(self._save_if_the_reward_failed)
         name = s.algo + " + BiCC" * s.bicc + " + RCC" * s.rcc
         ranks.say(f"{s.model}: {name} on {len(self.problems)} problems, {ranks.size} x {ranks.device.type}")
         if self._saved:
@@ -259,6 +261,7 @@ class Run(ExitStack):
         self._advisor = Advisor((1e-3 if decoder.compute_dtype == torch.float32 else 0.1) / min(1, s.temperature))
         bar = tqdm(initial=self._start, total=s.max_steps, desc="train", unit="step", disable=ranks.rank > 0)
         self._bar, self._stops = self.enter_context(bar), self.enter_context(stop_requests(then=self.grader.interrupt))
+        self.push(self._save_if_the_reward_failed)  # last, so that it runs while signals are still caught
         return policy
 
     def steps(self) -> Iterator[int]:
@@ -351,7 +354,8 @@ class Run(ExitStack):
             ranks.first(lambda: self._folder.add_scores(metrics))
 
     def _keep_if_best(self, step: int, score: float) -> None:
-        if step == 0 or score > self._folder.exported(self._folder.best).get("pass@1", -1):
+        best = self._folder.exported(self._folder.best)
+        if score > best.get("pass@1", -1) or step == best["step"] == 0:  # before a first step, settings may change
             self._require_finite(step)
             self._folder.export(self._decoder, self._source, self._folder.best, {"step": step, "pass@1": score})
 
@@ -390,5 +394,7 @@ def _summary(folder: RunFolder, settings: dict[str, Any]) -> Iterator[str]:
         yield "{}{}: pass@1 {}, answers cut {}, right when finished {}{}".format(name, since, *change, by)
     if settings["validation"] and (best := folder.exported(folder.best)):
         yield f"best on validation: step {best['step']}, with pass@1 {best['pass@1']:.1%}, in {folder.best}"
+        if any(row.get("eval/validation/pass@1", 0) > best["pass@1"] for row in rows):
+            yield "the logs hold a higher score, whose model is gone"
     yield f"model: {folder.model}" + " is gone, with no checkpoint to export it from" * (not folder.model.exists())
     yield f"logs: {folder.path / 'metrics.jsonl'}, samples.jsonl"

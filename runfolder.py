@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from checkpoint import FORMAT, _verified_format, atomic, load, write_json
+from checkpoint import FORMAT, _verified_format, atomic, checksum, load, write_json
 from configurator import InputError
 from model import Decoder
 from pretrained import export_model, find_model, load_model, read_json, weight_files
@@ -132,23 +132,31 @@ class RunFolder(ExitStack):
         return self._stored.get(name, default)
 
     def exported(self, folder: Path) -> dict[str, Any]:
-        """What the run noted on the model in this folder. One that it did not write must not be replaced."""
-        if (folder / _MARK).is_file() and (mark := read_json(folder / _MARK)).get("run_id") == self.stored(
-            "run_id", ""
-        ):
-            return mark if (folder / "model.safetensors").is_file() else {}
-        unmarked = folder == self.model and self._stored and "marks" not in self._stored  # as older runs left it
-        if not unmarked and (
-            folder.is_file() or any(folder.glob("*.safetensors")) or (folder / "config.json").exists()
-        ):
-            raise InputError(f"{folder} holds a model that is not from this run; move it away")
-        return {}
+        """What this run noted on the model in the folder, if it wrote one there."""
+        mark = read_json(folder / _MARK) if (folder / _MARK).is_file() else {}
+        return (
+            mark if mark.get("run_id") == self.stored("run_id", "") and (folder / "model.safetensors").exists() else {}
+        )
+
+    def require_ours(self, folder: Path) -> None:
+        """Refuse a folder in which an export would replace what this run did not write."""
+        mark = read_json(folder / _MARK) if (folder / _MARK).is_file() else {}
+        if mark.get("run_id") == self.stored("run_id", ""):
+            written = ((folder / name, crc) for name, crc in mark.get("crc32", {}).items())
+            foreign = [path for path, crc in written if path.is_file() and checksum([path]) != crc]
+        elif folder == self.model and self._stored and "marks" not in self._stored:  # older runs left no mark
+            foreign = []
+        else:
+            foreign = [p for p in (folder, folder / "config.json", folder / "model.safetensors") if p.is_file()]
+        if foreign:
+            raise InputError(f"{foreign[0]} is not from this run, or was edited, and would be replaced; move it away")
 
     def export(self, model: Decoder, source: Path, folder: Path, mark: dict[str, Any]) -> None:
-        self.exported(folder)
+        self.require_ours(folder)
         with atomic(folder) as partial:
             export_model(model, source, partial)
-            (partial / _MARK).write_text(json.dumps({"run_id": self.stored("run_id"), **mark}))
+            crc32 = {path.name: checksum([path]) for path in sorted(partial.iterdir())}
+            (partial / _MARK).write_text(json.dumps({"run_id": self.stored("run_id"), **mark, "crc32": crc32}))
 
     def metrics(self) -> list[dict[str, Any]]:
         return read_log(self.path / "metrics.jsonl")

@@ -17,11 +17,13 @@ from grading import Grader, RewardError
 from rollout import Group
 
 REWARDS = """
-import asyncio, os, sys, time, zlib
+import asyncio, concurrent.futures, os, sys, time, zlib
 
 def coin(text): return zlib.crc32(text.encode()) % 2
 def shaped(response, problem): return 2 * coin(response) + 0.5
 def verdict(response, problem): return {"reward": shaped(response, problem), "right": coin(response), "style": 0.25}
+async def awaits(response, problem): return len(response)
+def odd(completions, **kwargs): return [len(c[0]["content"]) if i % 2 else None for i, c in enumerate(completions)]
 def forgot(response, problem): pass
 
 def length(completion_ids, **kwargs): return [len(ids) for ids in completion_ids]
@@ -41,6 +43,8 @@ def fragile(completions, trainer_state, **kwargs):
         fault = os.environ.get("FAULT")
         if fault == "raise": {}["a line of mine"]
         if fault == "exit": sys.exit(0)
+        if fault == "pool":
+            with concurrent.futures.ThreadPoolExecutor() as pool: pool.submit(time.sleep, 6).result()
         while fault == "hang":
             try: time.sleep(0.01)
             except Exception: pass
@@ -94,7 +98,10 @@ def test_the_verifier_as_one_function_gives_the_verdict(tiny, file):
     assert g.rewards == pytest.approx([2.9, 1.0]) and g.right == [True, False]
 
 
-def test_text_prompts_and_answers_that_nothing_applies_to(tiny, file):
+def test_text_prompts_and_answers_that_nothing_applies_to(tiny, file, capsys):
+    assert graded(tiny, f"{file}:awaits", [{}], ["a", "bb"])[0].rewards == [1, 2]
+    (g,) = graded(tiny, f"{file}:odd", [{}], ["a", "bb", "c", "dddd"])
+    assert (g.rewards, g.right) == ([3, 2, 3, 4], [False, True] * 2) and "count as wrong" in capsys.readouterr().out
     assert graded(tiny, f"{file}:plain", [{"prompt": "q?"}], ["a", "bb"])[0].rewards == [3, 4]
     assert graded(tiny, f"{file}:sometimes", [{"level": 1}], ["a", "bb"])[0].rewards == [0, 0]
     for name, message in (("short", "1 values for 2 completions"), ("forgot", "returned None")):
@@ -118,21 +125,24 @@ def test_a_set_can_keep_the_verifier_and_each_score_names_its_grader(tiny, tmp_p
         train.main(flags(tiny, tmp_path / "x", verified="other"))
 
 
-@pytest.mark.parametrize("fault", ["raise", "exit", "hang"])
+@pytest.mark.parametrize("fault", ["raise", "exit", "hang", "pool"])
 def test_a_failing_reward_is_named_and_loses_no_step(tiny, tmp_path, file, monkeypatch, capsys, fault):
     argv = [flags(tiny, tmp_path / name, reward=f"{file}:fragile", max_steps=4, save_every=50) for name in "ab"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
         patch.setenv("FAULT", fault)
-        if fault == "hang":  # the signal follows the warning
+        if fault in ("hang", "pool"):  # the signal follows the warning
             patch.setattr(grading, "_SLOW_SECONDS", 1.0)
             patch.setattr(
                 threading.Timer,
                 "run",
-                lambda t: t.finished.wait(1) or (t.function(), os.kill(os.getpid(), signal.SIGTERM)),
+                lambda t: (
+                    t.finished.wait(t.interval)
+                    or (t.function(), t.interval == 1 and os.kill(os.getpid(), signal.SIGTERM))
+                ),
             )
         train.main(argv[0])
     output = capsys.readouterr()
-    if fault == "hang":
+    if fault in ("hang", "pool"):
         assert exit.value.code == 143 and ":fragile has been running" in output.err and "a signal stopped" in output.out
     else:
         assert (
@@ -143,6 +153,13 @@ def test_a_failing_reward_is_named_and_loses_no_step(tiny, tmp_path, file, monke
     for words in argv:
         train.main(words)
     assert weights(tmp_path / "a") == weights(tmp_path / "b") and log(tmp_path / "a") == log(tmp_path / "b")
+
+
+def test_a_failure_in_an_evaluation_saves_its_step(tiny, tmp_path, file, monkeypatch):
+    monkeypatch.setenv("FAULT", "exit")
+    with pytest.raises(SystemExit, match="SystemExit"):
+        train.main(flags(tiny, tmp_path / "a", reward=f"{file}:fragile", max_steps=4, save_every=50, eval_every=2))
+    assert (tmp_path / "a/checkpoints/step-000002").is_dir() and "eval/arithmetic/cut" not in log(tmp_path / "a")[-1]
 
 
 def test_a_failure_on_one_rank_saves_on_all(tiny, tmp_path, file):

@@ -50,6 +50,22 @@ def test_the_best_step_is_kept_named_and_scored_as_in_training(tiny, out, tmp_pa
     assert "--max_new_tokens=12; --as_trained" in capsys.readouterr().out
 
 
+def test_a_validation_set_is_not_drawn_anew_from_changed_data(tiny, tmp_path):
+    data = tmp_path / "d.csv"
+    data.write_text("question,answer\n" + "".join(f"{n}?,{n}\n" for n in range(9)))
+    train.main(flags(tiny, tmp_path / "out", data=data, validation=3, eval_every=2))
+    data.write_text(data.read_text() + "9?,9\n")
+    with pytest.raises(SystemExit, match="has changed since the run"):
+        evaluation.main([f"--model={tmp_path}/out/best", "--as_trained", f"--out={tmp_path}/e.json"])
+
+
+def test_the_dashboard_draws_the_gradient_the_kl_and_log_w(tmp_path, monkeypatch):
+    drawn, keys = [], ["grad_norm", "kl", "log_w/right", "reward/tidy"]
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.extend(figure.axes))
+    compare.plots.dashboard([dict.fromkeys(["step", *keys], 1)], tmp_path / "d.png")
+    assert sorted(line.get_label() for panel in drawn for line in panel.lines) == keys
+
+
 def test_a_checkpoint_is_a_model_and_can_be_exported(tiny, out, tmp_path):
     train.main(flags(tiny, tmp_path / "two", **BEST | dict(max_steps=2)))
     shutil.rmtree(out / "model")
@@ -94,9 +110,9 @@ def test_stop_strings_cut_the_same_draws(tiny, fixed_shapes):
         assert cut.answers[i] == answer[:end] and cut.finished[i] == (bool(end) or whole.finished[i])
         assert torch.allclose(cut.logp[i], whole.logp[i][:end], atol=1e-4)
     assert cut.answers != whole.answers
-    chat = Chat(tiny, stop=r"\n\nQ:||\neq")
+    chat = Chat(tiny, stop=r"\n\nQ:||\nuser")
     ids = chat.encode("x" * 99 + "\n\nQ: next")
-    assert chat.stop_at(ids) == 103 and chat.response(prompt, ids) == "x" * 99 and chat.stops[1] == r"\neq"
+    assert chat.stop_at(ids) == 103 and chat.response(prompt, ids) == "x" * 99 and chat.stops[1] == "\nuser"
 
 
 def test_the_system_prompt_and_stop_reach_a_run(tiny, tmp_path):
@@ -150,6 +166,7 @@ def test_wandb_gets_samples_its_own_step_axis_and_the_exit_code(tiny, tmp_path, 
 def test_going_on_keeps_a_users_files(tiny, out, tmp_path, linked):
     if linked:
         (out / "model").symlink_to((out / "model").rename(tmp_path / "elsewhere"))
+        (out / "checkpoints/step-000003").symlink_to((out / "checkpoints/step-000003").rename(tmp_path / "moved"))
     mine = [
         out / "model/README.md",
         out / "model/notes/config.json",
@@ -173,10 +190,12 @@ def test_a_kill_between_two_renames_loses_no_file(tmp_path):
     assert (tmp_path / "model/mine").read_text() == "mine"
 
 
+@pytest.mark.parametrize("emptied", [False, True])
 @pytest.mark.parametrize("name", ["model", "best"])
-def test_another_model_in_the_runs_place_is_not_replaced(tiny, out, name):
-    shutil.rmtree(out / name)
-    shutil.copytree(tiny, out / name)
+def test_another_model_in_the_runs_place_is_not_replaced(tiny, out, name, emptied):
+    if emptied:
+        shutil.rmtree(out / name)
+    shutil.copytree(tiny, out / name, dirs_exist_ok=True)
     before = contents(out)
     with pytest.raises(SystemExit, match="not from this run"):
         train.main(flags(tiny, out, **BEST | dict(max_steps=6)))
