@@ -131,7 +131,7 @@ _LISTED = _re(  # all that may stand between the boxes of one list
     | (?<=and[ ]|or[ ]|,[ ])the[ ](?!answer|final|result|sum|total|product|correct)\w+(?:[ ]root|[ ]value)? )*+"""
 )
 _NAMED = _re(r"(?<=[$(\[,\n]\s*|[a-z]{2} |^)[a-zA-Z](?:_\{?\w+\}?)? *= *$")
-_ASSERTION = _re(r"(?i)(?:\b(?:is|are|be|equals|get)(?: indeed| equal to| exactly)?|:)\s*$")
+_ASSERTION = _re(r"(?i)(?:\b(?:is|are|be|equals|get|so)(?: indeed| equal to| exactly)?|:)\s*$")
 
 
 def _box_content(text: str, start: int) -> str | None:

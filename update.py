@@ -114,7 +114,7 @@ class Batch:
         rounded = method.rcc and method.rcc_delta == "sum" and model.compute_dtype != torch.float32
         self._at_start = self.score(model, self.plain, every) if rounded else self.sampled  # log π_old(o | q)
         self.weigh(model, moved=False)
-        self.log_w = torch.full_like(self.rewards, torch.nan).flatten()  # each answer's mean, from the first update
+        self.log_w = self.sampled.new_full([len(every)], torch.nan)  # each answer's mean, from the first update
         self._old_logp: Tensor | None = None  # the pass with gradient, under π_old
 
         # Beyond rounding, a gap between the sampler's and the trainer's log-probs means two policies. If the update

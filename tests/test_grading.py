@@ -90,7 +90,7 @@ def test_weights_none_and_async_give_trls_own_rewards(tiny, tmp_path, file):
     completions = [[{"role": "assistant", "content": text}] for text in texts * 2]
     theirs = trainer._calculate_rewards(rows, [r["prompt"] for r in rows], completions, [*map(chat.encode, texts * 2)])
     assert ours[0].rewards + ours[1].rewards == (theirs * trainer.reward_weights).nansum(1).tolist()
-    assert ours[0].parts[1] == {"length": 2, "judge": module.coin("bb"), "calls": 0, "note": "fine"}
+    assert ours[0].parts[1] == {"length": 2, "judge": module.coin("bb"), "calls": 1, "note": "fine"}
 
 
 def test_the_verifier_as_one_function_gives_the_verdict(tiny, file):
