@@ -58,7 +58,7 @@ out: str = "eval.json"  # the scores; the responses go beside it, as eval.respon
 rescore: str = ""  # grade this file of responses again, without a model; --out is then <name>.rescored.json
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
 cuda_graphs: bool = False  # replay the decode step as a CUDA graph
-kernels: bool = True  # on the CPU, multiply matrices with native.c
+kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in native.c
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
 _Record = dict[str, Any]  # one response, with its problem and its verdict

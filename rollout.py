@@ -104,7 +104,10 @@ def _prefill(model: Decoder, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
 
 
 def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL) -> tuple[Tensor, Tensor, Tensor]:
-    """A token, its log-prob and the entropy for each number in (0, 1]. `of` names each number's row of logits."""
+    """A token, its log-prob and the entropy for each number in (0, 1]. `of` names each number's row of logits.
+
+    The trainer does not run this. To change the policy itself, as by banning tokens, edit Decoder.logits.
+    """
     logp = (logits / (sampling.temperature or 1.0)).log_softmax(1)
     p = logp.exp()
     entropy = -torch.linalg.vecdot(p, logp.clamp_(min=-1e4))  # a masked token would give 0 · inf

@@ -93,7 +93,7 @@ def _check(settings: dict[str, Any]) -> None:
 
 
 class Run(ExitStack):
-    """Its methods are in the order of their calls. Where they touch files, an OSError is the user's to fix."""
+    """One run of train.py. Where its methods touch files, an OSError is the user's to fix."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
@@ -113,15 +113,9 @@ class Run(ExitStack):
             ranks.say("the built-in task sets " + " ".join(f"--{k}={v}" for k, v in task.items()))
         if s.minibatches > s.prompts_per_step:
             raise InputError(f"--minibatches={s.minibatches} needs as many --prompts_per_step, since groups stay whole")
-        if (
-            s.rcc
-            and s.rcc_against == "old"
-            and s.rcc_delta != "conditioned"
-            and s.minibatches * s.updates_per_rollout == 1
-        ):
-            ranks.say(
-                "warning: with one update a rollout, π_θ is π_old and RCC has nothing to correct; see --minibatches"
-            )
+        once = s.minibatches * s.updates_per_rollout == 1
+        if once and s.rcc and s.rcc_against == "old" and s.rcc_delta != "conditioned":
+            ranks.say("warning: with one update a rollout, π_θ is π_old, so RCC corrects nothing; see --minibatches")
         if s.unrelated_context and s.prompts_per_step < 2 * ranks.size:
             raise InputError("--unrelated_context needs a --prompts_per_step that gives each rank 2 or more")
         self.grader = Grader(s.reward, s.strict)
@@ -176,20 +170,18 @@ class Run(ExitStack):
 
     def _same_reward(self) -> bool:
         """Whether --reward names the stored functions, in files that are only spelled otherwise or have moved."""
-        before, now = (_terms(spec) for spec in (self._folder.stored("reward", ""), self._s.reward))
         moved = self._folder.stored("reward_crc32") == checkpoint.checksum(self.grader.files)
-        return (
-            len({tuple((moved or Path(file).resolve(), *rest) for file, *rest in terms) for terms in (before, now)})
-            == 1
+        before, now = (
+            [(None if moved else Path(file).resolve(), name, weight) for file, name, weight in _terms(spec)]
+            for spec in (self._folder.stored("reward", ""), self._s.reward)
         )
+        return before == now
 
     def _description(self) -> int:
         """A checksum of all but the weights that shapes the policy, leaving out what an export rewrites."""
         tokenizer, config = self.chat.tokenizer, asdict(read_config(self._source))
-        config |= {
-            "tied": None,
-            "rope_freqs": [f"{x:.3g}" for x in config["rope_freqs"]],
-        }  # their last bits vary by CPU
+        config["tied"] = None
+        config["rope_freqs"] = [f"{x:.3g}" for x in config["rope_freqs"]]  # their last bits vary with the CPU
         parts = config, tokenizer.chat_template, sorted(tokenizer.get_vocab().items()), sorted(self.chat.stop_ids)
         return zlib.crc32(json.dumps(parts).encode())
 
@@ -242,10 +234,8 @@ class Run(ExitStack):
         changed = [name for name in folder.changed(now) if self._saved and name in _EVALUATION + _SCHEDULE]
         changes = [{"after_step": self._start, "setting": n, "from": folder.stored(n), "to": now[n]} for n in changed]
         now["changes"] = folder.stored("changes", []) + changes
-        if changed:
-            ranks.say(
-                f"changed after step {self._start}: {', '.join('--' + n.removesuffix('_crc32') for n in changed)}"
-            )
+        for name in changed:
+            ranks.say(f"--{name.removesuffix('_crc32')} changes after step {self._start}")
         with short_errors(OSError):
             ranks.first(lambda: folder.begin(now, self._start + bool(self._saved)))
         self._done = self._last_saved = self.grader.state.global_step = self._start

@@ -100,7 +100,7 @@ micro_batch_tokens: int = 896  # tokens in one forward and backward pass; a GPU 
 activation_checkpointing: bool = False  # recompute each layer in the backward pass
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
 cuda_graphs: bool = False  # replay the decode step as a CUDA graph
-kernels: bool = True  # on the CPU, multiply matrices with native.c
+kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in native.c
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
 # A further term of the loss, for every sampled token and without context: logits (T, V), tokens (T,) -> (T,)
