@@ -110,12 +110,14 @@ class Decoder(nn.Module):
         return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, in_place: bool = False) -> Tensor:
-        """Tokens and positions (T,) -> the head's input (T, C). `in_place` has no effect."""
+        """Tokens and positions (T,) -> the head's input (T, C).
+
+        `in_place` says that a tied table also gets the head's gradient, to which a sparse one adds without a copy.
+        """
         angles = positions[:, None, None] * torch.cat([-self.rope_freqs, self.rope_freqs])  # (T, 1, rotated)
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
         table = max(self.head.parameters(), key=Tensor.numel)  # the head's matrix, also inside an adapter
-        # A tied table gets a dense gradient from the head. Adding a sparse one to that spares a second copy.
-        x = self.embed(tokens) if self.embed else F.embedding(tokens, table, sparse=True)
+        x = self.embed(tokens) if self.embed else F.embedding(tokens, table, sparse=in_place)
         x = x.to(self.compute_dtype).float()
         with self._autocast():
             for layer, block in enumerate(self.blocks):
@@ -135,14 +137,14 @@ class Decoder(nn.Module):
         return logits
 
     def keys_and_values(self, tree: Tree, in_place: bool = False) -> list[Tensor]:
-        """Of the tree's tokens, (T, 2, K, D) for each layer. `in_place` has no effect."""
+        """Of the tree's tokens, (T, 2, K, D) for each layer."""
         layers: dict[int, Tensor] = {}
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             layers.setdefault(layer, torch.stack([k, v], dim=1))  # activation checkpointing calls again
             return tree.attend(layer, q, k, v, self.attention)
 
-        self.hidden(tree.tokens, tree.positions, attend)
+        self.hidden(tree.tokens, tree.positions, attend, in_place)
         return list(layers.values())
 
     def forward(
@@ -179,7 +181,7 @@ class Decoder(nn.Module):
             for pair in zip(path[len(prefix) - 1 :], answer, strict=True)
         ]
         predictors, targets = torch.tensor(list(places), device=self.device).unbind(1)
-        hidden = take(self.hidden(tree.tokens, tree.positions, attend), predictors - cached)
+        hidden = take(self.hidden(tree.tokens, tree.positions, attend, in_place=True), predictors - cached)
         scores = take(_in_chunks(score, hidden, targets, self.config.vocab_size), predictors.new_tensor(index))
         return pad_sequence(list(scores.squeeze(1).split([len(answer) for answer in answers])), batch_first=True)
 

@@ -93,7 +93,8 @@ def _cached_prefix(model: Decoder, prefix: list[int]) -> Iterator[_PrefixCache]:
     Answers depend on their prefix only through its keys and values. So the passes read a detached copy of those,
     and the gradient that adds up there goes back through the prefix at the end. By the chain rule that is the same.
     """
-    computed = model.keys_and_values(Tree([prefix[:-1]], model.device))  # the last token predicts, so passes keep it
+    tree = Tree([prefix[:-1]], model.device)  # the last token predicts, so the passes keep it
+    computed = model.keys_and_values(tree, in_place=True)
     copies = [kv.detach().float().requires_grad_(kv.requires_grad) for kv in computed]
 
     def in_front(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
