@@ -9,7 +9,7 @@ bicc_form = "paper"  # [paper] the denominator has no context
 context_place = "after_question"  # [paper] x = [q; O∓]
 context_share = 0.4  # [paper]
 rcc = True  # [paper]
-rcc_delta = "sum"  # [paper] as its formula reads. On a small model it turned the sign of 15 to 25% of the advantages.
+rcc_delta = "sum"  # [paper] as its formula reads. On small models it turned the sign of 9 to 25% of the advantages.
 rcc_against = "ref"  # [paper]
 rcc_cov = "step"  # [paper] it appears to pool over prompts
 minibatches = 2  # [script]
