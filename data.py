@@ -9,7 +9,7 @@ import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
@@ -25,7 +25,14 @@ INSTRUCTION = r"Work through the problem step by step, and put your final answer
 _Key = tuple[str, str, str]  # what makes a row distinct: question, history, other content
 _Messages = tuple[dict[str, str], ...]
 
-_BUILT_IN = ("arithmetic", "arithmetic-validation")
+_BUILT_IN = ("arithmetic", "arithmetic-validation", "equations", "equations-validation")
+_SOLVED = (  # `equations` is `arithmetic` after these turns. They fix the answer's form, so no brevity is left to learn.
+    {"role": "system", "content": "You are a calculator."},
+    {"role": "user", "content": "What is 7 + 5?"},
+    {"role": "assistant", "content": "7 + 5 = 12"},
+    {"role": "user", "content": "What is 31 * 2?"},
+    {"role": "assistant", "content": "31 * 2 = 62"},
+)
 _NAMED = {
     "dapo": "hf://BytedTsinghua-SIA/DAPO-Math-17k/data/dapo-math-17k.parquet",
     "math500": "hf://HuggingFaceH4/MATH-500/test.jsonl",
@@ -96,10 +103,11 @@ def load_problems(
     """Load a name, a path, a glob or `hf://owner/repo/file`. `report` hears of rows that are changed or left out."""
     if re.search(r"[\ud800-\udfff]", instruction + question_template):
         raise InputError("--instruction or --question_template holds half of a surrogate pair, so it is not valid text")
-    if spec in _BUILT_IN:
+    if spec in _BUILT_IN and not (spec.startswith("equations") and os.path.exists(spec)):  # a user's own comes first
         if question_template or raw_prompts:
             report(f"{spec}: --question_template and --raw_prompts do not apply to the built-in task")
-        return _arithmetic(split if spec == "arithmetic" else "validation")
+        task, _, side = spec.partition("-")
+        return [replace(p, history=_SOLVED * (task == "equations")) for p in _arithmetic(side or split)]
     file, label = spec, Path(spec).name
     if spec in _NAMED:
         file, label = _NAMED[spec].format(split=split), spec

@@ -76,7 +76,7 @@ class Means:
             for name, side in (("right", right), ("wrong", ~right)):
                 self.add(f"clip/{name}", seen.clipped[rows][side][mask[side]])
                 if first and m.bicc and g.mixed:
-                    self.add(f"log_w/{name}", (seen.logp - batch.sampled)[rows][side][mask[side]])
+                    self.add(f"log_w/{name}", (seen.logp - batch._at_start)[rows][side][mask[side]])
             if g.mixed:
                 self.add("margin", bicc.contrastive_margin(seen.logp[rows] - seen.old_logp[rows], right, mask, m.clip))
             if g.mixed and m.bicc:

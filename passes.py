@@ -81,6 +81,28 @@ def run_passes(
     return total
 
 
+def _run_scaled(
+    policy: nn.Module, passes: list[list[list[int]]], loss_of: Callable[[int, _PrefixCache | None], Tensor], tokens: int
+) -> float:
+    """run_passes, with loss scaling in float16, where the gradient of a mean over the step's `tokens` would underflow.
+
+    The scale starts at a weight of about 1 a token, and after an overflow the passes run again with less. So no rollout
+    is lost, and there is no state to resume.
+    """
+    if getattr(policy, "module", policy).compute_dtype != torch.float16:
+        return run_passes(policy, passes, loss_of, 0)
+    earlier = {p: p.grad.clone() for p in policy.parameters() if p.grad is not None and p.grad.any()}
+    for scale in (2.0 ** (tokens.bit_length() - less) for less in range(0, 20, 4)):
+        policy.zero_grad(set_to_none=False)
+        loss = run_passes(policy, passes, lambda i, cache: loss_of(i, cache) * scale, 0) / scale  # noqa: B023
+        gradients = [p.grad.div_(scale) for p in policy.parameters() if p.grad is not None]
+        if nn.utils.get_total_norm(gradients).isfinite():  # they are already summed, so all ranks decide alike
+            break
+    for p, gradient in earlier.items():
+        cast(Tensor, p.grad).add_(gradient)
+    return loss
+
+
 def idle_backward(policy: nn.Module) -> None:
     """A zero gradient from a one-token pass: a rank with nothing to learn must still join the all-reduce."""
     (policy([[0]], [[0]]).sum() * 0).backward()

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from configurator import InputError
 from datafiles import _hub_errors
+from lora import _adapters, _Layout
 from model import Config, Decoder
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "phi3": "Phi3"}
@@ -50,11 +51,25 @@ _BLOCK_NAMES = {
 
 def find_model(name: str) -> Path:
     """The folder of a local or hub model. An unsupported one is refused before its weights are downloaded."""
+    folder = _config_folder(name)
     if Path(name).is_dir():
-        read_config(Path(name))
-        return Path(name)
-    read_config(_download(name, ["config.json"]))
+        return folder
     return _download(name, [*_SMALL_FILES, "model*.safetensors", "model.safetensors.index.json"])
+
+
+def _config_folder(name: str) -> Path:
+    """A folder with the model's checked config.json, and perhaps no more."""
+    folder = Path(name) if Path(name).is_dir() else _download(name, ["config.json", "adapter_config.json"])
+    read_config(folder)
+    return folder
+
+
+def _refuse_an_adapter(folder: Path) -> None:
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(
+            f"{folder} is a peft adapter. Merge it first, with peft's merge_and_unload() and save_pretrained(); "
+            "a run of train.py has the merged model in model/"
+        )
 
 
 class _LateBar(tqdm):
@@ -80,6 +95,7 @@ def read_config(folder: Path, length: int = 0) -> Config:
     """The config of a model that must handle `length` tokens, as transformers 4 or 5 spells it."""
     path = folder / "config.json"
     if not path.is_file():
+        _refuse_an_adapter(folder)
         raise InputError(f"{folder} has no config.json, so it is not a Hugging Face model folder")
     try:
         return _parse_config(read_json(path), length)
@@ -163,12 +179,31 @@ def _rope(raw: dict[str, Any], head_dim: int, length: int) -> tuple[Tensor, floa
     raise InputError(f"the model's config has rope type {kind!r}, which is not implemented")
 
 
+def _projections(c: Config, fused: bool) -> dict[str, dict[str, int]]:
+    """The rows of each projection in our fused layers, unless the family fuses them too."""
+    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    return {} if fused else {"qkv": dict(q=q, k=kv, v=kv), "gate_up": dict(gate=c.mlp_width, up=c.mlp_width)}
+
+
+def _is_fused(folder: Path) -> bool:
+    return read_json(folder / "config.json")["model_type"] == "phi3"
+
+
+def _lora_layout(model: Decoder, fused: bool) -> _Layout:
+    """Every linear layer of the blocks. One that a fork has added keeps its own name."""
+    parts, layout = _projections(model.config, fused), {}
+    for name, module in model.blocks.named_modules():
+        if isinstance(module, nn.Linear):
+            i, _, layer = name.partition(".")
+            theirs, rows = _BLOCK_NAMES.get(layer, layer), parts.get(layer, {layer: module.out_features})
+            layout[f"blocks.{name}"] = {f"model.layers.{i}.{theirs.replace(layer, p)}": n for p, n in rows.items()}
+    return layout
+
+
 def _hub_tensors(model: Decoder, folder: Path, state: dict[str, Tensor] | None = None) -> Iterator[tuple[str, Tensor]]:
     """Each tensor's name in the folder's family, with the view of ours that holds it. A fork's own keep their names."""
     c, state = model.config, dict(state or model.state_dict())
-    fused = read_json(folder / "config.json")["model_type"] == "phi3"
-    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    parts = {} if fused else {"qkv": dict(q=q, k=kv, v=kv), "gate_up": dict(gate=c.mlp_width, up=c.mlp_width)}
+    parts = _projections(c, _is_fused(folder))
     biased = {"qkv": c.qkv_bias, "out": c.out_bias, "gate_up": c.mlp_bias, "down": c.mlp_bias}
     tied = c.tied and "embed.weight" not in state
     layers = {"head": "model.embed_tokens" if tied else "lm_head", "embed": "model.embed_tokens", "norm": "model.norm"}
@@ -189,6 +224,7 @@ def weight_files(folder: Path) -> list[Path]:
     if single.is_file():
         return [single]
     if not index.is_file():
+        _refuse_an_adapter(folder)
         raise InputError(f"{folder} has no model.safetensors or index of shards (pickled .bin weights are not read)")
     return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
 
@@ -202,13 +238,21 @@ def _has_own_head(folder: Path) -> bool:
     return len(pair) == 2 and not torch.equal(*pair)
 
 
-def compute_dtype(device: torch.device) -> torch.dtype:
+def compute_dtype(device: torch.device, name: str = "auto") -> torch.dtype:
+    """`name` is as --dtype."""
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bf16 else torch.float32
+    if name == "bfloat16" and device.type == "cuda" and not has_bf16:
+        raise InputError("--dtype=bfloat16 needs an Ampere GPU or a newer one; use --dtype=float16")
+    return getattr(torch, name) if name != "auto" else torch.bfloat16 if has_bf16 else torch.float32
 
 
 def load_model(
-    folder: Path, device: torch.device, length: int = 0, trainable: bool = True, own_head: bool = True
+    folder: Path,
+    device: torch.device,
+    length: int = 0,
+    trainable: bool = True,
+    own_head: bool = True,
+    dtype: str = "auto",
 ) -> Decoder:
     """A trainable model has fp32 master weights; a frozen one has its matrices in the compute dtype.
 
@@ -224,10 +268,10 @@ def load_model(
             torch.default_generator.manual_seed(0)  # the same on all ranks, and in the reference
             model = Decoder(config)
     else:
-        matrices = torch.float32 if trainable else compute_dtype(device)
+        matrices = torch.float32 if trainable else compute_dtype(device, dtype)
         dtypes = {name: (p.shape, p.dtype if p.dim() == 1 else matrices) for name, p in model.named_parameters()}
         model.load_state_dict({n: torch.empty(s, dtype=d, device=device) for n, (s, d) in dtypes.items()}, assign=True)
-    model.compute_dtype = compute_dtype(device)
+    model.compute_dtype = compute_dtype(device, dtype)
     missing = dict(_hub_tensors(model, folder))
     for path in weight_files(folder):
         try:
@@ -250,8 +294,12 @@ def load_model(
 
 @torch.no_grad()
 def _merged_state(model: Decoder) -> dict[str, Tensor]:
-    """The model's tensors, with each linear adapter that a fork put on a loaded layer merged into that layer."""
+    """The model's tensors, with LoRA, and each linear adapter that a fork put on a loaded layer, merged in."""
     state = model.state_dict()
+    for name, adapted in _adapters(model).items():
+        del state[f"{name}.A"], state[f"{name}.B"]
+        state |= {f"{name}.{kind}": state.pop(f"{name}.base.{kind}") for kind in adapted.base.state_dict()}
+        state[f"{name}.weight"] = adapted.matrix().cpu()  # in fp32, the GPU may have no room for them all
     with torch.device("meta"):
         loaded = {name: m for name, m in Decoder(model.config).named_modules() if isinstance(m, nn.Linear)}
     for name, plain in loaded.items():

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lora import _Adapted
 from model import Attend, Decoder
 from tree import Tree
 
@@ -88,6 +89,8 @@ def _decoding(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False
+            if isinstance(module, _Adapted):
+                undo.enter_context(module.merged())
             if isinstance(module, nn.Linear) and isinstance(module.weight, nn.Parameter):
                 undo.callback(setattr, module, "weight", module.weight)
                 module.weight = nn.Parameter(module.weight.to(dtype), requires_grad=False)

@@ -4,7 +4,7 @@ import json
 import time
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -23,11 +23,12 @@ from chat import Chat, Prompt
 from configurator import InputError, short_errors
 from eval import _sampling, evaluate, summarise
 from grading import Graded, Grader, RewardError, _terms
-from memory import out_of_memory_advice, tune_allocator
+from lora import _add_adapters
+from memory import _room_to_sample, out_of_memory_advice, tune_allocator
 from metrics import Advisor, sample_rows
 from model import Decoder
 from passes import idle_backward
-from pretrained import read_config
+from pretrained import _is_fused, _lora_layout, read_config
 from problems import (
     _benchmark_prompts,
     _hold_out,
@@ -47,7 +48,7 @@ _NO_EFFECT = (  # on the results; the model, the data and the reward are compare
     *("model", "data", "eval_data", "question_template", "raw_prompts", "out_dir", "max_steps", "change_lr"),
     *("eval_every", "eval_at_start", "save_every", "keep_checkpoints", "sample_groups", "variance_every"),
     *("wandb_project", "micro_batch_tokens", "activation_checkpointing", "cache_gb", "cuda_graphs", "kernels"),
-    "timeout_minutes",
+    *("timeout_minutes", "device", "dtype", "compile", "memory_gb", "dry_run"),
 )
 _EVALUATION = ("eval_data_crc32", "eval_limit", "eval_samples", "eval_temperature", "eval_top_p", "verified")
 _SCHEDULE = ("lr", "warmup_steps", "decay_steps")
@@ -65,7 +66,7 @@ def _check(settings: dict[str, Any]) -> None:
     require(
         "prompts_per_step", lambda x: x * settings["group_size"] <= 2**20, "small enough for a million answers a step"
     )
-    require("validation decay_steps", lambda x: x >= 0, "0 or more")
+    require("validation decay_steps lora_rank", lambda x: x >= 0, "0 or more")
     require("eval_every", lambda x: x or not settings["validation"], "above 0, for --validation to find the best step")
     require(
         "prompts_per_step max_new_tokens max_prompt_tokens max_steps updates_per_rollout", lambda x: x > 0, "above 0"
@@ -98,9 +99,9 @@ class Run(ExitStack):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
         _check(settings)
-        tune_allocator()
+        tune_allocator(settings["device"])
         self._settings, self._s = settings, SimpleNamespace(**settings)
-        self.ranks = self.enter_context(joined(self._s.timeout_minutes))
+        self.ranks = self.enter_context(joined(self._s.timeout_minutes, self._s.device))
         self._folder = self.enter_context(RunFolder(Path(self._s.out_dir)))
         self._skipped = self._done = self._last_saved = 0
         self._stops: list[int] = []
@@ -155,11 +156,12 @@ class Run(ExitStack):
         if edited := folder.edited(self._contents["source_crc32"]):
             ranks.say(f"warning: {s.out_dir} was last run with other source code in {', '.join(edited)}")
 
-        finished, exported = ranks.first(lambda: (folder.finished_at(), (folder.model / "model.safetensors").exists()))
+        exports = [folder.model / "model.safetensors"] + [folder.adapter / "adapter_model.safetensors"] * bool(s.lora_rank)
+        finished, exported = ranks.first(lambda: (folder.finished_at(), all(map(Path.exists, exports))))
         if finished == s.max_steps and (exported or not (folder.checkpoints / f"step-{finished:06d}").is_dir()):
             ranks.say(f"{s.out_dir} holds this run, finished; {_GO_ON}")
             return False
-        for path in [folder.model] + [folder.best] * bool(s.validation):
+        for path in [file.parent for file in exports] + [folder.best] * bool(s.validation):
             ranks.first(partial(folder.require_ours, path))
         self._start, self._saved = ranks.first(lambda: checkpoint.find_newest(folder.checkpoints, ranks.say))
         if (reached := max(self._start, finished or 0)) > s.max_steps:
@@ -198,12 +200,16 @@ class Run(ExitStack):
             )
         self._origin.own_head &= not self._saved or self.ranks.first(lambda: self._folder.stored("own_head", True))
         self._contents["own_head"] = self._origin.own_head
-        load = partial(self._origin.load, self.ranks.device, max(longest))
+        load = partial(self._origin.load, self.ranks.device, max(longest), dtype=self._s.dtype)
         with out_of_memory_advice(*_LOADING):
-            decoder, reference = load(), load(trainable=False) if with_reference else None
+            decoder = load(trainable=not self._s.lora_rank)
+            reference = load(trainable=False) if with_reference and not self._s.lora_rank else None
+            self._seed()
+            if self._s.lora_rank:
+                reference = _add_adapters(decoder, _lora_layout(decoder, _is_fused(self._source)), self._s.lora_rank)
         decoder.activation_checkpointing = self._s.activation_checkpointing
-        self._seed()
-        return decoder, reference
+        self._decoder, self._reference = decoder, reference if with_reference else None
+        return decoder, self._reference
 
     def _seed(self, *key: int) -> None:
         """Our draws need no global seed, but a fork's new weights and dropout should repeat, and resume, too."""
@@ -211,6 +217,12 @@ class Run(ExitStack):
 
     def optimizer(self, kind: type[Optimizer], parameters: Iterable[Any], **options: Any) -> Optimizer:
         """kind(parameters, **options), with its state sharded over the ranks."""
+        for module in self._reference.modules() if self._reference else ():
+            for name, p in list(module.named_parameters(recurse=False)):
+                if p.requires_grad:  # a fork trains more than the adapters, so the reference cannot share this
+                    setattr(module, name, nn.Parameter(p.detach().clone(), requires_grad=False))
+        for p in (p for p in self._decoder.parameters() if p.requires_grad):
+            p.data = p.data.float()  # half precision would round its updates away
         if self.ranks.size == 1:
             return kind(parameters, **options)
         from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
@@ -260,6 +272,9 @@ class Run(ExitStack):
             yield step
         self._bar.close()
 
+    def room_to_sample(self) -> AbstractContextManager[None]:
+        return _room_to_sample(self._decoder, self._reference)
+
     def grade(self, prompts: list[Prompt], groups: list[Group]) -> list[Graded]:
         """A failure on one rank reaches all, so that they can save together."""
         graded: list[Graded] = []
@@ -281,7 +296,7 @@ class Run(ExitStack):
         return max(self.ranks.gather(max(self._stops, default=0)))
 
     def _require_finite(self, step: int) -> None:
-        if not nn.utils.get_total_norm([p.detach() for p in self._decoder.parameters()]).isfinite():
+        if not nn.utils.get_total_norm([p.detach() for p in self._decoder.parameters() if p.requires_grad]).isfinite():
             raise InputError(
                 f"the weights have overflowed by step {step}, and are not saved; earlier checkpoints are kept. "
                 "Go on with a lower --lr and --change_lr"
@@ -334,7 +349,10 @@ class Run(ExitStack):
         metrics: dict[str, float] = {"step": step}
         for name, prompts in self._benchmarks.items():
             grader = Grader("", s.strict) if name in _verified(self._settings) else self.grader
-            records = evaluate(self._decoder, self.chat, grader, name, prompts, s.eval_samples, sampling, s.seed, ranks)
+            with self.room_to_sample():
+                records = evaluate(
+                    self._decoder, self.chat, grader, name, prompts, s.eval_samples, sampling, s.seed, ranks
+                )
             scores, by = summarise(records), _graded_by(self._settings, name)
             metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
             ranks.say(f"step {step}, {name}: pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%}{by}")
@@ -354,6 +372,9 @@ class Run(ExitStack):
         folder, step = self._folder, self._s.max_steps
         self._require_finite(step)
         self.ranks.first(lambda: folder.export(self._decoder, self._source, folder.model, {"step": step}))
+        if self._s.lora_rank:
+            base = str(self._source.resolve()) if Path(self._s.model).is_dir() else self._s.model
+            self.ranks.first(lambda: folder.export_adapter(self._decoder, base, {"step": step}))
         self.ranks.first(lambda: folder.finish(step, folder.exported(folder.best) if self._s.validation else {}))
 
     def summarise(self) -> None:
@@ -387,4 +408,6 @@ def _summary(folder: RunFolder, settings: dict[str, Any]) -> Iterator[str]:
         if any(row.get("eval/validation/pass@1", 0) > best["pass@1"] for row in rows):
             yield "the logs hold a higher score, whose model is gone"
     yield f"model: {folder.model}" + " is gone, with no checkpoint to export it from" * (not folder.model.exists())
+    if settings["lora_rank"] and folder.adapter.exists():
+        yield f"adapter, for peft: {folder.adapter}"
     yield f"logs: {folder.path / 'metrics.jsonl'}, samples.jsonl"

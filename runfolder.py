@@ -6,8 +6,9 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,15 @@ import torch
 
 from checkpoint import FORMAT, _verified_format, atomic, checksum, load, write_json
 from configurator import InputError
+from lora import _add_adapters, _export_adapter, _merge_for_good
 from model import Decoder
-from pretrained import export_model, find_model, load_model, read_json, weight_files
+from pretrained import _config_folder, _is_fused, _lora_layout, export_model, find_model, load_model, read_json, weight_files
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # How a run went whose config.json lacks a setting.
 _IF_ABSENT: dict[str, Any] = {"context_place": "before_question", "rcc_against": "ref", "rcc_cov": "group"}
 _IF_ABSENT |= {"dual_clip_always": False, "minibatches": 1, "own_head": False}
-_IF_ABSENT |= {"validation": 0, "decay_steps": 0, "stop": "", "system_prompt": "", "verified": ""}
+_IF_ABSENT |= {"validation": 0, "decay_steps": 0, "stop": "", "system_prompt": "", "verified": "", "lora_rank": 0}
 _MARK = "run.json"  # in an exported model: whose it is, and of which step
 
 
@@ -53,6 +55,8 @@ class _Origin:
     def __init__(self, name: str) -> None:
         self.checkpoints: list[Path] = []
         self.own_head = True
+        self._ranks: dict[Path, int] = {}  # of each checkpoint's adapters
+        self._base: tuple[Path, int] | None = None  # the last of them, and the checksum of the model under it
         while (Path(name) / "manifest.json").is_file() and not (Path(name) / "config.json").exists():
             run = Path(name).resolve().parent.parent
             if not (stored := _run_settings(run)) or Path(name) in self.checkpoints:
@@ -65,18 +69,32 @@ class _Origin:
             except (OSError, ValueError, KeyError, TypeError) as error:
                 raise InputError(f"the checkpoint {name} cannot be read: {error}") from None
             self.checkpoints.insert(0, Path(name))
-            name = str(run / "model") if (run / "model/model.safetensors").is_file() else stored["model"]
-            self.own_head = stored["own_head"]
-        self.source = find_model(name)
+            self._ranks[Path(name)], self.own_head = stored["lora_rank"], stored["own_head"]
+            self._base = (Path(name), stored["model_crc32"]) if stored["lora_rank"] else None
+            exported = (run / "model/model.safetensors").is_file() and not self._base  # adapters need the very base
+            name = str(run / "model") if exported else stored["model"]
+        self._name, self.config_folder = name, _config_folder(name)
+
+    @cached_property
+    def source(self) -> Path:
+        """The Hugging Face folder. Asking downloads its weights."""
+        folder = find_model(self._name)
+        if self._base and checksum(weight_files(folder)) != self._base[1]:
+            raise InputError(f"{self._base[0]} holds adapters for {self._name}, whose weights have changed since")
+        return folder
 
     def files(self) -> list[Path]:
         """Those that tell these weights from others. A manifest holds its checkpoint's checksums."""
         return [folder / "manifest.json" for folder in self.checkpoints[-1:]] or weight_files(self.source)
 
-    def load(self, device: torch.device, length: int = 0, trainable: bool = True) -> Decoder:
-        model = load_model(self.source, device, length, trainable, self.own_head)
+    def load(self, device: torch.device, length: int = 0, trainable: bool = True, dtype: str = "auto") -> Decoder:
+        model = load_model(self.source, device, length, trainable, self.own_head, dtype)
         for folder in self.checkpoints:
+            if self._ranks[folder]:
+                _add_adapters(model, _lora_layout(model, _is_fused(self.source)), self._ranks[folder])
             load(folder, model, None)
+            _merge_for_good(model)
+            model.requires_grad_(trainable).train(trainable)
         return model
 
 
@@ -84,7 +102,7 @@ class RunFolder(ExitStack):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path, self.checkpoints, self.model = path, path / "checkpoints", path / "model"
-        self.best = path / "best"
+        self.best, self.adapter = path / "best", path / "adapter"
         self._stored: dict[str, Any] = {}
         self._wandb: Any = None
 
@@ -99,11 +117,14 @@ class RunFolder(ExitStack):
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = self.enter_context((self.path / ".lock").open("w"))
+        except OSError as error:
+            raise OSError(f"--out_dir={self.path} cannot be written: {error.strerror}") from None
+        try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is using {self.path}; choose another --out_dir") from None
-        except OSError as error:
-            raise OSError(f"--out_dir={self.path} cannot be written and locked: {error.strerror}") from None
+        except OSError as error:  # as on some clusters' file systems
+            print(f"warning: {self.path} cannot be locked ({error.strerror}), so see that no other run uses it")
 
     def changed(self, settings: dict[str, Any]) -> list[str]:
         """In a new folder, nothing has changed."""
@@ -147,14 +168,22 @@ class RunFolder(ExitStack):
         elif folder == self.model and self._stored and "marks" not in self._stored:  # older runs left no mark
             foreign = []
         else:
-            foreign = [p for p in (folder, folder / "config.json", folder / "model.safetensors") if p.is_file()]
+            kind = "adapter_" * (folder == self.adapter)
+            written_there = folder, folder / f"{kind}config.json", folder / f"{kind}model.safetensors"
+            foreign = [path for path in written_there if path.is_file()]
         if foreign:
             raise InputError(f"{foreign[0]} is not from this run, or was edited, and would be replaced; move it away")
 
     def export(self, model: Decoder, source: Path, folder: Path, mark: dict[str, Any]) -> None:
+        self._write(folder, mark, lambda partial: export_model(model, source, partial))
+
+    def export_adapter(self, model: Decoder, base_name: str, mark: dict[str, Any]) -> None:
+        self._write(self.adapter, mark, lambda partial: _export_adapter(model, base_name, partial))
+
+    def _write(self, folder: Path, mark: dict[str, Any], write: Callable[[Path], None]) -> None:
         self.require_ours(folder)
         with atomic(folder) as partial:
-            export_model(model, source, partial)
+            write(partial)
             crc32 = {path.name: checksum([path]) for path in sorted(partial.iterdir())}
             (partial / _MARK).write_text(json.dumps({"run_id": self.stored("run_id"), **mark, "crc32": crc32}))
 

@@ -23,6 +23,7 @@ from data import INSTRUCTION, pick
 from grading import Graded, RewardError
 from memory import out_of_memory_advice
 from metrics import Means
+from ranks import _Device, _Dtype
 from rcc import Against, Delta, Pool
 from rollout import sample
 from run import Run
@@ -64,6 +65,7 @@ kl_coef: float = 0.0  # β of the KL term towards the starting model
 dapo_rounds: int = 3  # how often a resampling objective (dapo) may replace a group that is not mixed
 
 # Sampling and optimisation
+lora_rank: int = 0  # above 0, train only adapters of this rank, at about ten times the usual lr
 group_size: int = 8  # G, the answers to each prompt
 prompts_per_step: int = 32  # over all ranks
 max_new_tokens: int = 1024  # the built-in verifier counts an answer cut here as wrong
@@ -96,6 +98,8 @@ variance_every: int = 0  # steps between measurements of the gradient's variance
 wandb_project: str = ""  # also log to this Weights & Biases project
 
 # Memory and speed. These change results by rounding only.
+device: _Device = "auto"  # auto is a GPU if there is one
+dtype: _Dtype = "auto"  # of the products; auto is bfloat16 on a GPU that has it, or else float32
 micro_batch_tokens: int = 896  # tokens in one forward and backward pass; a GPU wants more
 activation_checkpointing: bool = False  # recompute each layer in the backward pass
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
@@ -138,7 +142,7 @@ def _train(run: Run, settings: dict[str, Any]) -> None:
             chosen = [pick(len(run.problems), (seed, attempt), first + place) for place in places]
             prompts = [chat.prompt(run.problems[i]) for i in chosen]
             keys = [(seed, step, attempt, place) for place in places]
-            with out_of_memory_advice("sampling", "lower --cache_gb or --max_new_tokens"):
+            with out_of_memory_advice("sampling", "lower --cache_gb or --max_new_tokens"), run.room_to_sample():
                 sampled = sample(decoder, [prompt.ids for prompt in prompts], keys, group_size, run.sampling)
             groups |= dict(zip(places, run.grade(prompts, sampled), strict=True))
             drawn += sum(len(answer) for group in sampled for answer in group.answers)

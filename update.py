@@ -19,7 +19,7 @@ from bicc import Form, Place
 from chat import Chat
 from grading import Graded
 from model import Decoder, _PerToken, _PrefixCache
-from passes import micro_batches, run_passes
+from passes import _run_scaled, micro_batches
 from ranks import Ranks
 from rcc import Against, Delta, Pool
 
@@ -110,9 +110,11 @@ class Batch:
         if bicc.OBJECTIVES[method.algo].overlong:
             self.rewards = self.rewards + bicc.overlong_penalty(lengths, method.max_new_tokens).view(-1, size)
         self.ref_logp = self.sampled if reference is None else self.score(reference, self.plain, every)
-        # A sum over thousands of tokens would add up half precision's gap between sampler and trainer.
-        rounded = method.rcc and method.rcc_delta == "sum" and model.compute_dtype != torch.float32
-        self._at_start = self.score(model, self.plain, every) if rounded else self.sampled  # log π_old(o | q)
+        # Half precision's gap between sampler and trainer would trip a narrow clip, and add up in a summed δ.
+        exact = method.bicc or (method.rcc and method.rcc_delta == "sum")
+        self._rounded = exact and model.compute_dtype != torch.float32
+        self._at_start = self.score(model, self.plain, every) if self._rounded else self.sampled  # log π_old(o | q)
+        self._credit = torch.ones_like(self.sampled)  # each token's multiple of its answer's advantage, for forks
         self.weigh(model, moved=False)
         self.log_w = self.sampled.new_full([len(every)], torch.nan)  # each answer's mean, from the first update
         self._old_logp: Tensor | None = None  # the pass with gradient, under π_old
@@ -198,6 +200,15 @@ class Batch:
             logp[part] = self._logp(model, prefixes, part)
         return logp
 
+    def _ratio(self, model: nn.Module, rows: list[int], logp: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+        """In half precision, two passes over one text differ. So an answer with no context takes all from its own."""
+        bare = self.mask.new_tensor([[self._rounded and self.prefixes[row] == self.plain[row]] for row in rows])
+
+        def conditioned() -> Tensor:
+            return logp.detach().where(bare, self.score(model, self.prefixes, rows)[rows])
+
+        return bicc.ratio(self.method.form, logp, old, old.where(bare, self._at_start[rows]), conditioned)
+
     def backward(self, policy: nn.Module, answers: int, tokens: int) -> Passes:
         """Add the loss's gradient to the policy's. `answers` and `tokens` are the step's counts over all ranks."""
         m, model = self.method, getattr(policy, "module", policy)
@@ -224,16 +235,14 @@ class Batch:
             if with_objective:
                 own[rows] = logp.detach()
                 old = (own if self._old_logp is None else self._old_logp)[rows]
-                logp, old = bicc.ratio(
-                    m.form, logp, old, self.sampled[rows], lambda: self.score(model, self.prefixes, rows)[rows]
-                )
+                logp, old = self._ratio(model, rows, logp, old)
                 gain, seen.clipped[rows] = bicc.surrogate(m.algo, logp, old, A[rows], mask, m.clip, m.cap)
-                loss, seen.logp[rows], seen.old_logp[rows] = loss - gain, logp.detach(), old
+                loss, seen.logp[rows], seen.old_logp[rows] = loss - self._credit[rows] * gain, logp.detach(), old
             return (weights[rows] * loss).sum()
 
         passes = [[prefixes[row] for row in rows] for rows, prefixes, _, _ in plan]
-        seen.loss = run_passes(policy, passes, loss_of, m.micro_batch_tokens)
+        seen.loss = _run_scaled(policy, passes, loss_of, tokens)
         if self._old_logp is None:
             self._old_logp = own
-            self.log_w[self.rows] = bicc.answer_mean(seen.logp - self.sampled, self.mask)[self.rows, 0]
+            self.log_w[self.rows] = bicc.answer_mean(seen.logp - self._at_start, self.mask)[self.rows, 0]
         return seen
