@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 import configurator
@@ -25,10 +26,10 @@ from data import INSTRUCTION, Problem
 from grading import Grader, RewardError, _Answer
 from memory import out_of_memory_advice, tune_allocator
 from metrics import _MORE_ROOM
-from model import Decoder
+from model import Decoder, _compile
 from pretrained import export_model, read_json
 from problems import _benchmark_prompts, _hold_out, _verified, fingerprint, load_benchmarks, load_set
-from ranks import Ranks, joined
+from ranks import Ranks, _Device, _Dtype, joined
 from reward import extract_answer, same_answer
 from rollout import Sampling, sample
 from runfolder import _Origin, _run_settings
@@ -56,8 +57,11 @@ verified: str = ""  # names of sets that the built-in verifier grades, and not -
 strict: bool = True  # false also accepts an unmarked closing number or formula
 out: str = "eval.json"  # the scores; the responses go beside it, as eval.responses.jsonl
 rescore: str = ""  # grade this file of responses again, without a model; --out is then <name>.rescored.json
-cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
-cuda_graphs: bool = False  # replay the decode step as a CUDA graph
+device: _Device = "auto"  # auto is a GPU if there is one
+dtype: _Dtype = "auto"  # of the products; auto is bfloat16 on a GPU that has it, or else float32
+cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU, and on a GPU what is free
+cuda_graphs: bool = True  # on a GPU, replay the decode step as a graph, once that is seen to match
+compile: bool = False  # torch.compile the blocks
 kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in native.c
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
@@ -249,13 +253,13 @@ def _check_out() -> None:
         raise InputError(f"--out={out} would overwrite {path}, which eval.py did not write; choose another --out")
 
 
-def _export(ranks: Ranks) -> None:
+def _export() -> None:
     if Path(export).is_file() or any(Path(export).glob("*")):
         raise InputError(f"--export={export} must be a new or empty folder")
     origin = _Origin(model)
     Path(export).parent.mkdir(parents=True, exist_ok=True)
     with atomic(Path(export).resolve()) as partial:
-        export_model(origin.load(ranks.device), origin.source, partial)
+        export_model(origin.load(torch.device("cpu")), origin.source, partial)
 
 
 def _run(settings: dict[str, Any], trained: dict[str, Any], ranks: Ranks) -> None:
@@ -278,12 +282,14 @@ def _run(settings: dict[str, Any], trained: dict[str, Any], ranks: Ranks) -> Non
                 if wording := {n: settings[n] for n in ("instruction", "system_prompt") if settings[n] != trained[n]}:
                     problems = load_set(trained["data"], "train", trained | wording, ranks.say)
                 benchmarks = _hold_out(problems, trained["validation"])[1] | benchmarks
-            origin = _Origin(model)
-        chat = Chat(origin.source, thinking, stop)
+            source = (origin := _Origin(model)).source
+        chat = Chat(source, thinking, stop)
         prompts = _benchmark_prompts(benchmarks, chat, ranks.say)
         length = max(len(prompt.ids) for part in prompts.values() for prompt in part) + max_new_tokens
-        decoder, sampling = origin.load(ranks.device, length, trainable=False), _sampling(chat, settings, top_p)
-        if kernels and ranks.device.type == "cpu":
+        decoder, sampling = origin.load(ranks.device, length, False, dtype), _sampling(chat, settings, top_p)
+        if compile:
+            _compile(decoder)
+        elif kernels and ranks.device.type == "cpu":
             from matmul import attach_kernels
 
             attach_kernels(decoder)
@@ -348,11 +354,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             configurator.require(settings, "limit temperature seed", lambda x: x >= 0, "0 or more")
             configurator.require(settings, "top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
             configurator.require(settings, "model out" + " data" * (not own_sets), lambda x: x.strip(", "), "given")
-            tune_allocator()
-            with joined(timeout_minutes) as ranks:
+            tune_allocator(device)
+            with joined(timeout_minutes, device) as ranks:
                 if export:
                     with configurator.short_errors(OSError):
-                        return ranks.first(lambda: _export(ranks))
+                        return ranks.first(_export)
                 if other := [name for name in _AS_IN_TRAINING if run.get(name, settings[name]) != settings[name]]:
                     was = " ".join(f"--{name}={run[name]!r}" for name in other)
                     ranks.say(f"note: this model was trained with {was}; --as_trained takes its run's settings")

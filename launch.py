@@ -31,6 +31,14 @@ def checked_settings(flags: Sequence[str]) -> dict[str, Any]:
     return chosen
 
 
+def _all_settings(flags: Sequence[str]) -> dict[str, Any]:
+    """All that train.py would run with under these presets and flags."""
+    chosen = checked_settings(flags)
+    task = configurator.built_in_task() if chosen.get("data", _trainer()["data"]) == "arithmetic" else {}
+    with configurator.applied(_trainer(), task | chosen) as settings:
+        return settings
+
+
 def launcher(ranks: int) -> list[str]:
     """The start of a command that runs a script on this many ranks."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
@@ -40,8 +48,8 @@ def launcher(ranks: int) -> list[str]:
 def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subprocess.Popen[bytes]:
     command = [*launcher(ranks), str(_TRAIN), *flags, f"--out_dir={folder}"]
     print(f"== {folder}", flush=True)
-    if jobs == 1:
-        return subprocess.Popen(command)
+    if jobs == 1:  # torchrun's own 30 s are less than a step. Before torch 2.12, the flag for this would be an error.
+        return subprocess.Popen(command, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600", **os.environ})
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as log:
         env = os.environ | {"OMP_NUM_THREADS": str(_cores_each(jobs))}

@@ -7,7 +7,7 @@ Shapes: T tokens, S keys, C model width, H query heads, K key/value heads, D hea
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -74,13 +74,19 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         """`attend` finds each token's keys and values, and calls Decoder.attention on them."""
+        return self._after_attention(x, attend(*self._before_attention(x, cos, sin)))
+
+    def _before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         c = self.config
         qkv = self.qkv(self.attn_norm(x)).view(x.shape[0], -1, c.head_dim)
         qk, v = qkv.split_with_sizes([c.heads + c.kv_heads, c.kv_heads], dim=1)
         if c.qk_norm:
             qk = torch.cat([self.q_norm(qk[:, : c.heads].float()), self.k_norm(qk[:, c.heads :].float())], dim=1)
         q, k = _rope(qk, cos, sin).to(v.dtype).split_with_sizes([c.heads, c.kv_heads], dim=1)
-        x = x + self.out(attend(q, k, v).flatten(1))
+        return q, k, v
+
+    def _after_attention(self, x: Tensor, y: Tensor) -> Tensor:
+        x = x + self.out(y.flatten(1))
         return x + _recomputed(self._mlp_out, self.gate_up(self.mlp_norm(x)))
 
     def _mlp_out(self, gate_up: Tensor) -> Tensor:
@@ -127,8 +133,8 @@ class Decoder(nn.Module):
 
     def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
         """Of B sequences: q (B, H, T, D) at q_pos (B, 1, T, 1), and k and v (B, K, S, D) at k_pos (S,)."""
-        mask = k_pos <= q_pos  # (B, 1, T, S)
-        return _sdpa(q, k, v, mask, scale=q.shape[3] ** -0.5)
+        mask = None  # stands for k_pos <= q_pos, (B, 1, T, S). Any other mask or bias works, without flash attention.
+        return _sdpa(q, k, v, q_pos, k_pos, mask, scale=q.shape[3] ** -0.5)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(T, C) -> (T, V), before the temperature."""
@@ -193,18 +199,51 @@ def _in_chunks(score: _PerToken, hidden: Tensor, targets: Tensor, vocab_size: in
     return torch.cat([*(_recomputed(score, *chunk) for chunk in chunks), score(*last)])
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
-    """F.scaled_dot_product_attention with grouped queries and any mask, laid out for torch's fastest kernel."""
-    (B, H, T, _), (_, K, S, _) = q.shape, k.shape
+def _compile(*models: Decoder | None) -> None:
+    """Fuse each block's work around attention, whose shapes keep changing. All blocks share the compiled code."""
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or else one block's hook would be overlooked
+    torch._dynamo.config.recompile_limit = 64  # for sampler, trainer and reference, each with its own dtypes
+    for block in (block for model in models if model for block in model.blocks):
+        for name in ("_before_attention", "_after_attention"):
+            setattr(block, name, torch.compile(getattr(block, name), dynamic=True))
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, q_pos: Tensor, k_pos: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """F.scaled_dot_product_attention with grouped queries, laid out for torch's fastest kernel."""
+    (B, H, T, D), (_, K, S, _) = q.shape, k.shape
+    flash = mask is None and q.is_cuda and _has_flash(q.device, q.dtype, H, K, D)
+    if flash and T == 1 and torch.is_inference_mode_enabled():
+        return _flash_decode(q, k, v, q_pos, **options)
+    if mask is None:  # several queries are always their sequence's last
+        mask = causal_lower_right(T, S) if q.is_cuda and T > 1 else k_pos <= q_pos
     if T == 1:  # the queries of one key head stand on the query axis, so K and V are read once
         mask = mask.expand(B, H, 1, S).reshape(B, K, -1, S) if mask.shape[1] > 1 else mask
         return F.scaled_dot_product_attention(q.reshape(B, K, H // K, -1), k, v, mask, **options).reshape(q.shape)
-    if q.is_cuda:  # with enable_gqa, a mask can send CUDA to the kernel whose memory is quadratic
+    if q.is_cuda and not flash:  # grouped queries would send CUDA to the kernel whose memory is quadratic
         k, v = k.repeat_interleave(H // K, dim=1), v.repeat_interleave(H // K, dim=1)
-        # Flash attention takes no mask but the causal one. Asking waits for the GPU, which only a long run repays.
-        if T >= 256 and mask.dtype == torch.bool and torch.equal(mask, torch.ones_like(mask).tril(S - T)):
-            mask = causal_lower_right(T, S)
-    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=not q.is_cuda, **options)
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=k.shape[1] < H, **options)
+
+
+def _flash_decode(q: Tensor, k: Tensor, v: Tensor, q_pos: Tensor, dropout_p: float = 0, **options: Any) -> Tensor:
+    """One query a sequence, which reads its keys up to q_pos and no further."""
+    (B, _, S, _), used = k.shape, q_pos.flatten().int() + 1
+    rows, flat = torch.arange(B + 1, dtype=torch.int32, device=q.device), (x.transpose(1, 2) for x in (q, k, v))
+    arguments = *(x.flatten(0, 1) for x in flat), rows, rows * S, 1, S, dropout_p, False, False
+    # The kernel under torch's varlen_attn, which passes seqused_k on only from torch 2.12.
+    return torch.ops.aten._flash_attention_forward(*arguments, seqused_k=used, **options)[0][:, :, None]
+
+
+@cache
+def _has_flash(device: torch.device, dtype: torch.dtype, H: int, K: int, D: int) -> bool:
+    """Whether that kernel takes these heads, and is right. It needs half precision, and Ampere or newer."""
+    rng, q_pos = torch.Generator().manual_seed(0), torch.tensor([2, 600], device=device).view(2, 1, 1, 1)
+    sizes = (2, 1, H, D), (2, 700, K, D), (2, 700, K, D)
+    q, k, v = (torch.randn(size, generator=rng).to(device, dtype).transpose(1, 2) for size in sizes)
+    expected = F.scaled_dot_product_attention(q, k, v, torch.arange(700, device=device) <= q_pos, enable_gqa=True)
+    try:
+        return torch.allclose(_flash_decode(q, k, v, q_pos), expected, atol=0.05)
+    except RuntimeError:
+        return False
 
 
 Lend = _PrefixCache  # released name

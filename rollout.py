@@ -2,20 +2,23 @@
 
 The cache has a fixed number of slots, one answer each. A prompt is prefilled once and copied into the slots of its
 answers. A finished answer gives its slot to a waiting one. On the CPU, answers that are the same so far go through
-the layers as one row. Each answer has its own stream of random numbers, so what is drawn does not depend on the slot,
-the batch or the rank.
+the layers as one row. On a GPU, a step is replayed as a CUDA graph. Each answer has its own stream of random numbers,
+so what is drawn does not depend on the slot, the batch or the rank.
 """
 
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lora import _Adapted
-from model import Attend, Decoder
+from memory import _cache_bytes, _slot_bytes
+from model import Attend, Decoder, _has_flash
 from tree import Tree
 
 _PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
@@ -31,8 +34,8 @@ class Sampling:
     stop_ids: Collection[int]
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
-    cache_gb: float | None = None  # default: 1 on the CPU, a quarter of the GPU's memory on CUDA
-    fixed_shapes: bool = False  # round the step's shapes up, and on CUDA replay it as a graph
+    cache_gb: float | None = None  # default: 1 on the CPU, and on a GPU what is free
+    fixed_shapes: bool = False  # on a GPU, round the step's shapes up, and replay it as a graph
     stop_at: Callable[[list[int]], int] | None = None  # an answer's length up to a stop string, or 0 if it has none
 
 
@@ -57,11 +60,11 @@ def sample(
     """Draw `samples` answers to each prompt. Answer j of prompt i is a function of (*keys[i], j) and the weights."""
     if not prompts:
         return []
-    slots = _Slots(model, sampling, len(prompts) * samples, max(map(len, prompts)) + sampling.max_new_tokens)
     waiting = ((i, j, kv) for i, kv in enumerate(_prefill(model, prompts)) for j in range(samples))
     owners: list[tuple[int, int]] = []  # the (prompt, sample) in each busy slot; busy slots come first
     results: dict[tuple[int, int], tuple[list[int], Tensor, Tensor, bool]] = {}
-    with _decoding(model, model.compute_dtype):
+    length = max(map(len, prompts)) + sampling.max_new_tokens
+    with _decoding(model, model.compute_dtype), _Slots(model, sampling, len(prompts) * samples, length) as slots:
         while len(results) < len(prompts) * samples:
             while len(owners) < slots.count and (job := next(waiting, None)):
                 i, j, kv = job
@@ -127,29 +130,37 @@ def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL)
     return token[:, 0], p[rows, token[:, 0]].clamp(min=1e-37).log(), entropy[of]  # a GPU's sums can pick p = 0
 
 
-class _Slots:
+@cache
+def _note(text: str) -> None:
+    print(f"note: {text}", flush=True)
+
+
+class _Slots(ExitStack):
     """The answers being written. All state is on the device, so that a step never waits for the host."""
 
     def __init__(self, model: Decoder, sampling: Sampling, answers: int, length: int) -> None:
-        c, device = model.config, model.device
+        super().__init__()
+        c, device, dtype, cuda = model.config, model.device, model.compute_dtype, model.rope_freqs.is_cuda
         self.model, self.sampling, self.length = model, sampling, length
-        cache_bytes = (sampling.cache_gb or 1) * 1e9
-        if sampling.cache_gb is None and device.type == "cuda":
-            cache_bytes = torch.cuda.get_device_properties(device).total_memory / 4
-        slot_bytes = c.layers * 2 * c.kv_heads * length * c.head_dim * model.compute_dtype.itemsize
-        slot_bytes += 40 * c.vocab_size * (device.type == "cuda")  # with that many rows, the draw's buffers count too
-        self.count = max(1, min(answers, int(cache_bytes // slot_bytes), _MAX_SLOTS[device.type]))
+        fit = _cache_bytes(sampling.cache_gb, device if cuda else None) // _slot_bytes(c, length, dtype.itemsize, cuda)
+        self.count = max(1, min(answers, int(fit), _MAX_SLOTS["cuda" if cuda else "cpu"]))
+        self.flash = cuda and _has_flash(device, dtype, c.heads, c.kv_heads, c.head_dim)
         with device:
             # Zeros, because a NaN in an unused place would pass the mask. One tensor a layer, because pieces fit
-            # into the memory that the update has freed.
-            shape = 2, self.count, c.kv_heads, length, c.head_dim
-            self.cache = [torch.zeros(shape, dtype=model.compute_dtype) for _ in range(c.layers)]
+            # into the memory that the update has freed. Flash attention wants a place's heads side by side.
+            inner = (length, c.kv_heads) if self.flash else (c.kv_heads, length)
+            layers = (torch.zeros(2, self.count, *inner, c.head_dim, dtype=dtype) for _ in range(c.layers))
+            self.cache = [x.transpose(2, 3) if self.flash else x for x in layers]  # each (2, slots, K, length, D)
             self.tokens = torch.zeros(self.count, length + 1, dtype=torch.long)  # prompt, then answer
             self.uniform, self.logp, self.entropy = torch.zeros(3, self.count, length + 1)  # aligned to the tokens
             self.position, self.limit = torch.zeros(2, self.count, dtype=torch.long)  # of the newest and last token
             self.live = torch.zeros(self.count, dtype=torch.bool)
             self.stops = torch.isin(torch.arange(c.vocab_size), torch.tensor(list(sampling.stop_ids), dtype=torch.long))
+        self.state = self.tokens, self.uniform, self.logp, self.entropy, self.position, self.limit, self.live
+        self.replays = cuda and sampling.fixed_shapes
         self.graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
+        self.callback(self.cache.clear)  # before the weights that made room for it come back
+        self.callback(self.graphs.clear)
 
     def admit(self, slot: int, prompt: list[int], kv: Tensor, key: tuple[int, ...]) -> None:
         """The first step feeds the prompt's last token again, so the first draw is like any other."""
@@ -170,25 +181,25 @@ class _Slots:
             used = int(self.position[source])
             for layer in self.cache:
                 layer[:, target, :, :used] = layer[:, source, :, :used]
-            for state in (self.tokens, self.uniform, self.logp, self.entropy, self.position, self.limit, self.live):
+            for state in self.state:
                 state[target] = state[source]
         self.live[source] = False
 
     def advance(self, busy: int) -> list[int]:
         """Extend the first `busy` slots by some tokens, and return those that have ended."""
-        fixed, cuda = self.sampling.fixed_shapes, self.tokens.is_cuda
-        steps = _BURST if fixed or cuda else 1
-        rows, length = busy, int(self.position[:busy].max()) + steps
-        if fixed:  # few distinct shapes, so few graphs
-            rows, length = 1 << (rows - 1).bit_length(), -(-length // 256) * 256
+        cuda = self.tokens.is_cuda
+        steps = _BURST if cuda else 1
+        rows, length = busy, self.length if self.flash else int(self.position[:busy].max()) + steps
+        if self.replays:  # few distinct shapes, so few graphs
+            rows, length = max(8, 1 << (rows - 1).bit_length()), -(-length // 256) * 256
         shape = min(rows, self.count), min(length, self.length)
+        if self.replays and shape not in self.graphs:
+            self._capture(shape)
         for _ in range(steps):
-            if shape in self.graphs:
+            if self.replays:
                 self.graphs[shape].replay()
             else:
-                self._step(*shape, *(() if fixed or cuda else self._distinct(busy)))
-                if fixed and cuda:
-                    self._capture(shape)
+                self._step(*shape, *(() if cuda else self._distinct(busy)))
         return [slot for slot, live in enumerate(self.live[:busy].tolist()) if not live]
 
     def _distinct(self, busy: int) -> tuple[_Rows, _Rows]:
@@ -202,10 +213,38 @@ class _Slots:
         return torch.tensor(list(slots.values())), torch.tensor([places[text] for text in texts])
 
     def _capture(self, shape: tuple[int, int]) -> None:
+        """A graph repeats a step's kernels, but not its Python. So it is kept only if it does what eager steps do."""
+        step, graph = partial(self._step, *shape), torch.cuda.CUDAGraph()
         pool = next(iter(self.graphs.values())).pool() if self.graphs else None
-        graph = self.graphs[shape] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
-            self._step(*shape)
+        expected, mode = self._tried(step), torch.cuda.get_sync_debug_mode()  # that also warms the kernels up
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                torch.cuda.set_sync_debug_mode("error")  # during the capture, a wait for the GPU would do lasting harm
+            try:
+                self._tried(step)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
+                step()
+            if not all(map(partial(torch.allclose, rtol=0, atol=1e-3), self._tried(graph.replay), expected)):
+                raise RuntimeError("a replay differs from eager steps")
+            self.graphs[shape] = graph
+        except RuntimeError as error:
+            self.replays = False
+            for layer in self.cache:  # a wrong replay may have left NaN past the rows' ends
+                layer.nan_to_num_()
+            _note("sampling goes on without CUDA graphs: " + str(error).partition("\n")[0])
+
+    def _tried(self, step: Callable[[], object]) -> list[Tensor]:
+        """The state after two steps, which are then taken back. What they put in the cache will be written again."""
+        before = [x.clone() for x in self.state]
+        try:
+            step()
+            step()
+            return [x.clone() for x in self.state]
+        finally:
+            for x, saved in zip(self.state, before, strict=True):
+                x.copy_(saved)
 
     @torch.inference_mode()  # its many small operations are cheaper than under no_grad
     def _step(self, rows: int, length: int, distinct: _Rows = _ALL, of: _Rows = _ALL) -> None:
@@ -223,7 +262,8 @@ class _Slots:
 
     def _attend(self, row: Tensor, at: Tensor, length: int, distinct: _Rows, of: _Rows) -> Attend:
         """Each row stores its new key and value at its place in the cache, and attends to the cache."""
-        q_pos, k_pos = at[:, None, None, None], torch.arange(length, device=at.device)
+        q_pos = (at * self.live[: len(row)]).view(-1, 1, 1, 1)  # a row that has ended needs to read nothing
+        k_pos = torch.arange(length, device=at.device)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache = self.cache[layer][:, : len(row), :, :length]

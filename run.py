@@ -1,11 +1,12 @@
 """All that surrounds train.py's loop: checks, loading, resuming, logs, evaluations and saving. It holds no maths."""
 
 import json
+import os
 import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,14 +22,15 @@ import checkpoint
 import configurator
 from chat import Chat, Prompt
 from configurator import InputError, short_errors
+from data import Problem
 from eval import _sampling, evaluate, summarise
 from grading import Graded, Grader, RewardError, _terms
 from lora import _add_adapters
-from memory import _room_to_sample, out_of_memory_advice, tune_allocator
+from memory import _device_gb, _Plan, _room_to_sample, out_of_memory_advice, tune_allocator
 from metrics import Advisor, sample_rows
 from model import Decoder
 from passes import idle_backward
-from pretrained import _is_fused, _lora_layout, read_config
+from pretrained import _is_fused, _lora_layout, compute_dtype, read_config
 from problems import (
     _benchmark_prompts,
     _hold_out,
@@ -39,10 +41,10 @@ from problems import (
     load_set,
     report_overlap,
 )
-from ranks import joined, stop_requests
+from ranks import _use_gpu, joined, stop_requests
 from rollout import Group
 from runfolder import RunFolder, _Origin, require_wandb
-from update import Batch
+from update import Batch, Method
 
 _NO_EFFECT = (  # on the results; the model, the data and the reward are compared by content, not by name
     *("model", "data", "eval_data", "question_template", "raw_prompts", "out_dir", "max_steps", "change_lr"),
@@ -72,7 +74,7 @@ def _check(settings: dict[str, Any]) -> None:
         "prompts_per_step max_new_tokens max_prompt_tokens max_steps updates_per_rollout", lambda x: x > 0, "above 0"
     )
     require("eval_samples keep_checkpoints micro_batch_tokens cache_gb timeout_minutes", lambda x: x > 0, "above 0")
-    require("minibatches", lambda x: x > 0, "above 0")
+    require("minibatches memory_gb", lambda x: x > 0, "above 0")
     require("temperature", lambda x: x > 0, "above 0, or all answers of a group would be the same")
     require("lr warmup_steps weight_decay grad_clip seed kl_coef dapo_rounds clip_high", lambda x: x >= 0, "0 or more")
     require(
@@ -91,6 +93,42 @@ def _check(settings: dict[str, Any]) -> None:
         raise InputError("--variance_every measures before a rollout's first update, so it needs --rcc_against=ref")
     if settings["wandb_project"]:
         require_wandb()
+
+
+def _plan(settings: dict[str, Any], folder: Path, device: torch.device, ranks: int, prompt_tokens: int) -> _Plan:
+    """Of a GPU that is not at hand, bfloat16 and 80 GB are assumed."""
+    absent = device.type == "cuda" and not torch.cuda.is_available()
+    dtype = settings["dtype"].replace("auto", "bfloat16") if absent else compute_dtype(device, settings["dtype"])
+    method = Method(**{f.name: settings[f.name] for f in fields(Method) if f.name in settings})
+    given = {f.name: settings[f.name] for f in fields(_Plan) if f.name in settings}
+    given["dtype"] = str(dtype).removeprefix("torch.")
+    given["memory_gb"] = settings["memory_gb"] or (80 if absent else _device_gb(device))
+    return _Plan(read_config(folder), device.type == "cuda", ranks, prompt_tokens, method.needs_reference, **given)
+
+
+def _too_large(plan: _Plan) -> str:
+    old = torch.cuda.is_available() and compute_dtype(torch.device("cuda")) == torch.float32
+    needs = f"this run needs about {max(plan.estimate()[1:3]):.1f} GB a rank, and has {plan.memory_gb:.1f}"
+    return f"{needs}. {plan.advice('float16' if old else 'bfloat16')}"
+
+
+@short_errors(OSError)
+def _dry_run(settings: dict[str, Any]) -> None:
+    """Reads no data and no weights. With --device=cuda, it needs no GPU either."""
+    _check(settings)
+    if int(os.environ.get("RANK", 0)):
+        return
+    device = torch.device("cuda" if settings["device"] == "cuda" or _use_gpu(settings["device"]) else "cpu")
+    size, folder = int(os.environ.get("WORLD_SIZE", 1)), _Origin(settings["model"]).config_folder
+    plan = _plan(settings, folder, device, size, settings["max_prompt_tokens"])
+    print(f"{settings['model']} in {plan.dtype} on {device.type}, with {plan.memory_gb:.1f} GB a rank (--memory_gb).")
+    print(f"GB a rank, if prompts have {plan.prompt_tokens} tokens and answers {plan.max_new_tokens}:")
+    print("ranks  always  sampling  updating  answers at once")
+    for ranks in sorted({size, 1, 2, 4, 8} if plan.cuda else {size}):
+        other = replace(plan, ranks=ranks)
+        print("{:5}{:8.1f}{:10.1f}{:10.1f}{:17}".format(ranks, *other.estimate()) + "  too large" * (not other.fits()))
+    if not plan.fits():
+        print(f"On {size}, {_too_large(plan)}.")
 
 
 class Run(ExitStack):
@@ -134,6 +172,8 @@ class Run(ExitStack):
         ranks.first(lambda: folder.check(settings, free + ("reward",) * self._same_reward()))
 
         self._origin = _Origin(s.model)
+        if ranks.first(folder.finished_at) != s.max_steps:
+            ranks.each(lambda: self._require_room(problems))
         self._source = self._origin.source
         if self._origin.checkpoints:
             ranks.say(f"note: a resume will need {s.model}, which its run may prune; eval.py --export makes a copy")
@@ -156,7 +196,9 @@ class Run(ExitStack):
         if edited := folder.edited(self._contents["source_crc32"]):
             ranks.say(f"warning: {s.out_dir} was last run with other source code in {', '.join(edited)}")
 
-        exports = [folder.model / "model.safetensors"] + [folder.adapter / "adapter_model.safetensors"] * bool(s.lora_rank)
+        exports = [folder.model / "model.safetensors"] + [folder.adapter / "adapter_model.safetensors"] * bool(
+            s.lora_rank
+        )
         finished, exported = ranks.first(lambda: (folder.finished_at(), all(map(Path.exists, exports))))
         if finished == s.max_steps and (exported or not (folder.checkpoints / f"step-{finished:06d}").is_dir()):
             ranks.say(f"{s.out_dir} holds this run, finished; {_GO_ON}")
@@ -169,6 +211,14 @@ class Run(ExitStack):
         if finished and not self._saved:
             raise InputError(f"{s.out_dir} is finished and has no checkpoint to go on from; choose another --out_dir")
         return True
+
+    def _require_room(self, problems: list[Problem]) -> None:
+        """Before the weights are even downloaded, so the prompts' tokens are guessed from their characters."""
+        characters = max(len(p.question) + sum(len(turn["content"]) for turn in p.history) for p in problems)
+        tokens = min(self._s.max_prompt_tokens, 40 + characters // 3)
+        plan = _plan(self._settings, self._origin.config_folder, self.ranks.device, self.ranks.size, tokens)
+        if not plan.fits():
+            raise InputError(f"{_too_large(plan)}. A larger --memory_gb overrules this estimate")
 
     def _same_reward(self) -> bool:
         """Whether --reward names the stored functions, in files that are only spelled otherwise or have moved."""

@@ -19,7 +19,16 @@ from checkpoint import FORMAT, _verified_format, atomic, checksum, load, write_j
 from configurator import InputError
 from lora import _add_adapters, _export_adapter, _merge_for_good
 from model import Decoder
-from pretrained import _config_folder, _is_fused, _lora_layout, export_model, find_model, load_model, read_json, weight_files
+from pretrained import (
+    _config_folder,
+    _is_fused,
+    _lora_layout,
+    export_model,
+    find_model,
+    load_model,
+    read_json,
+    weight_files,
+)
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # How a run went whose config.json lacks a setting.

@@ -3,7 +3,7 @@
 A small model learns arithmetic on a CPU, and then the paper's run:
 
     python train.py
-    torchrun --nproc_per_node=4 train.py config/qwen3_4b.py config/paper.py --max_steps=3000 --out_dir=out/paper
+    torchrun --nproc_per_node=4 --shutdown-timeout=600 train.py config/qwen3_4b.py config/paper.py --max_steps=3000
 
 Repeating a command resumes its run.
 """
@@ -23,10 +23,11 @@ from data import INSTRUCTION, pick
 from grading import Graded, RewardError
 from memory import out_of_memory_advice
 from metrics import Means
+from model import _compile
 from ranks import _Device, _Dtype
 from rcc import Against, Delta, Pool
 from rollout import sample
-from run import Run
+from run import Run, _dry_run
 from update import Batch, Method
 from variance import gradient_variance
 
@@ -102,9 +103,12 @@ device: _Device = "auto"  # auto is a GPU if there is one
 dtype: _Dtype = "auto"  # of the products; auto is bfloat16 on a GPU that has it, or else float32
 micro_batch_tokens: int = 896  # tokens in one forward and backward pass; a GPU wants more
 activation_checkpointing: bool = False  # recompute each layer in the backward pass
-cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU and a quarter of a GPU
-cuda_graphs: bool = False  # replay the decode step as a CUDA graph
+cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU, and on a GPU what is free
+cuda_graphs: bool = True  # on a GPU, replay the decode step as a graph, once that is seen to match
+compile: bool = False  # torch.compile the blocks
 kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in native.c
+memory_gb: float | None = None  # of one rank, which the estimate must fit; auto is the device's, and more overrules it
+dry_run: bool = False  # print that estimate, from the model's config alone, and stop
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
 # A further term of the loss, for every sampled token and without context: logits (T, V), tokens (T,) -> (T,)
@@ -125,7 +129,9 @@ def _train(run: Run, settings: dict[str, Any]) -> None:
     trained = [p for p in decoder.parameters() if p.requires_grad]  # freeze layers or add adapters above this line
     optimizer = run.optimizer(torch.optim.AdamW, trained, lr=lr, weight_decay=weight_decay, fused=True)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
-    if kernels and ranks.device.type == "cpu":
+    if compile:
+        _compile(decoder, reference)
+    elif kernels and ranks.device.type == "cpu":
         from matmul import attach_kernels
 
         attach_kernels(decoder, reference)
@@ -190,10 +196,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         chosen, task = configurator.parse(globals(), argv), {}
         if chosen.get("data", data) == "arithmetic":
             task = {k: v for k, v in configurator.built_in_task().items() if k not in chosen}
-        with configurator.applied(globals(), task | chosen) as settings, Run(settings) as run:
-            if run.prepare(task):
-                _train(run, settings)
-            run.summarise()
+        with configurator.applied(globals(), task | chosen) as settings:
+            if dry_run:
+                return _dry_run(settings)
+            with Run(settings) as run:
+                if run.prepare(task):
+                    _train(run, settings)
+                run.summarise()
 
 
 if __name__ == "__main__":

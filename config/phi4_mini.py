@@ -15,6 +15,5 @@ eval_samples = 32
 eval_temperature = 0.6
 eval_top_p = 0.95
 save_every = 20
-cache_gb = 16
 micro_batch_tokens = 16384
 activation_checkpointing = True

@@ -19,7 +19,7 @@ from transformers import AttentionInterface
 SOURCE = [path for path in ROOT.iterdir() if path.suffix in (".py", ".c")]
 KERNELS = ("native.py", "native.c", "layers.py", "matmul.py")
 LOADED = "    decoder, reference = run.load_models(method.needs_reference)\n"
-MASK, SDPA = "mask = k_pos <= q_pos", "return _sdpa(q, k, v, mask, scale=q.shape[3] ** -0.5)"
+MASK, SDPA = "mask = None", "return _sdpa(q, k, v, q_pos, k_pos, mask, scale=q.shape[3] ** -0.5)"
 
 
 def recipe(title):

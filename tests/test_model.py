@@ -1,16 +1,14 @@
 import random
-from unittest.mock import Mock
 
 import pytest
 import torch
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
-from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import native
 from matmul import attach_kernels
-from model import _MAX_LOGITS, _sdpa
+from model import _MAX_LOGITS
 from pretrained import _hub_tensors, load_model
 from rollout import Sampling, sample
 from tree import Tree
@@ -71,21 +69,6 @@ def test_a_loss_on_the_hidden_state_alone_gives_a_dense_gradient(tiny):
     model, tree = load_model(tiny, CPU), Tree([[1, 2, 3]], CPU)
     model.hidden(tree.tokens, tree.positions, tree.attend).sum().backward()
     assert model.head.weight.grad.layout == torch.strided
-
-
-@pytest.mark.parametrize("window, flash", [(999, True), (5, False)])
-def test_on_cuda_only_the_plain_causal_mask_asks_for_flash_attention(monkeypatch, window, flash):
-    torch.manual_seed(0)
-    q, (k, v), back = (
-        torch.randn(1, 4, 256, 8),
-        torch.randn(2, 1, 2, 300, 8),
-        torch.arange(44, 300)[:, None] - torch.arange(300),
-    )
-    mask = ((back >= 0) & (back < window))[None, None]
-    expected, causal = _sdpa(q, k, v, mask), Mock(wraps=causal_lower_right)
-    monkeypatch.setattr("model.causal_lower_right", causal)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
-    assert torch.allclose(_sdpa(q, k, v, mask), expected, atol=1e-5) and causal.called == flash
 
 
 def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):

@@ -1,0 +1,140 @@
+"""Counts for Qwen3-4B at the paper's size, with no GPU: the sampler's waves, the cache that it reads, and peak memory.
+
+    python -m bench.counts
+
+The trainer's own code runs on tensors that have shapes and no values (the meta device), so these are not timings.
+"""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import memory
+import model
+import rollout
+from bench import pretend
+from bench.footprint import SHAPES
+from bench.rank import _answer_lengths, _Rank
+from pretrained import _parse_config
+
+
+class _Ledger(TorchDispatchMode):
+    """Counts the bytes of live tensors. Large ones have no values, and whole numbers made from those are zeros."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fake, self.live, self.peak = FakeTensorMode(allow_non_fake_inputs=True), 0, 0
+        self._sizes: dict[int, int] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, tensors = kwargs or {}, [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        name, fake = op.overloadpacket.__name__, any(isinstance(x, FakeTensor) for x in tensors)
+        if name == "_flash_attention_forward":
+            return (args[0].clone(),) * 5
+        if fake and name in ("item", "_local_scalar_dense"):
+            return 0
+        if fake and op._schema.is_mutable and not isinstance(tree_leaves(args[0])[0], FakeTensor):
+            return args[0]
+        sizes = args[name.startswith("new_")] if name.removeprefix("new_") in ("empty", "zeros", "ones") else ()
+        large = torch.Size(sizes).numel() >= 2**20
+        with self.fake if fake or large else ExitStack():
+            result = op(*args, **kwargs)
+        if fake and not op._schema.is_mutable:
+            result = tree_map_only(Tensor, _zeros_if_whole, result)
+        for x in tree_leaves(result):
+            if isinstance(x, Tensor) and not x.is_sparse and x.device.type != "meta":
+                self._note(x.untyped_storage())
+        return result
+
+    def _note(self, storage: Any) -> None:
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._forget, id(storage))
+        self.live += storage.nbytes() - self._sizes.get(id(storage), 0)
+        self._sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.live)
+
+    def _forget(self, key: int) -> None:
+        self.live -= self._sizes.pop(key)
+
+    def resize(self, storage: Any, size: int) -> None:
+        torch._C.StorageBase.resize_(storage, size)
+        self._note(storage)
+
+    def move(self, weight: Tensor, device: torch.device | None) -> None:
+        """On the host, a weight has no bytes that count."""
+        weight.data = weight.data.contiguous() if device else weight.new_empty(()).expand(weight.shape)
+
+    def peak_gb(self) -> float:
+        """Since the last call, with the allowance for what is not a tensor."""
+        peak, self.peak = self.peak, self.live
+        return (peak + memory._RUNTIME[True]) / 1e9
+
+
+def _zeros_if_whole(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() or x.numel() >= 2**20 else torch.zeros(x.shape, dtype=x.dtype)
+
+
+@contextmanager
+def _with_flash(gb: float) -> Iterator[None]:
+    with pretend._pretend_cuda(gb=gb), patch.object(model, "_has_flash"), patch.object(rollout, "_has_flash"):
+        yield
+
+
+def _peaks(config: model.Config, presets: str, ranks: int, gb: float, limit: int = 3072) -> dict[str, Any]:
+    """The cache is made whole at once, so short answers show its peak. The update has a group at the limit."""
+    ledger = _Ledger()
+    with (
+        _with_flash(gb),
+        patch.object(torch.cuda, "mem_get_info", lambda _: (1e9 * gb - ledger.live - memory._RUNTIME[True], 1e9 * gb)),
+        patch.object(torch.UntypedStorage, "resize_", lambda storage, size: ledger.resize(storage, size)),
+        patch.object(memory, "_move", ledger.move),
+        patch.dict(model._MAX_LOGITS, cpu=model._MAX_LOGITS["cuda"]),
+        patch.object(model, "causal_lower_right", return_value=None),  # flash attention makes no mask
+        patch.object(rollout, "_BURST", 1),
+        ledger,
+    ):
+        rank = _Rank(config, f"{presets} --max_new_tokens={limit}", ranks, torch.device("cpu"))
+        ledger.peak_gb()
+        rows, sampling = rank.sample([1] * rank.answers, cuda_graphs=False), ledger.peak_gb()
+        rank.update([limit] * 8)
+    return {"answers": rank.answers, "counted": (sampling, ledger.peak_gb(), rows), "plan": rank.plan(gb)}
+
+
+def _cache_read(config: model.Config, presets: str, ranks: int, limit: int = 3072) -> float:
+    """As a multiple of the need. That is the same at any width and depth, so a thin model runs, graphs and all."""
+    thin = replace(config, vocab_size=200, width=8, mlp_width=8, layers=1, heads=1, kv_heads=1)
+    read = []
+
+    def flash(q: Tensor, *rest: Any, seqused_k: Tensor, **options: Any) -> tuple[Tensor, ...]:
+        read.append(int(seqused_k.sum()))
+        return tuple(torch.zeros_like(q) for _ in range(5))
+
+    with patch.object(pretend, "_flash", flash), _with_flash(80):
+        rank = _Rank(thin, f"{presets} --max_new_tokens={limit}", ranks, torch.device("cpu"))
+        rank.sample(lengths := _answer_lengths(rank.answers, limit))
+    return sum(read) / rank.needed_places(lengths)
+
+
+def main() -> None:
+    warnings.simplefilter("ignore", UserWarning)  # torch lists the CUDA kernels that it cannot use
+    config, line = _parse_config(SHAPES["4B"], 0), "  {:9} {:.1f} GB sampling, {:.1f} updating; {} at once"
+    for presets, ranks, gb in (("qwen3_4b paper", 4, 85), ("qwen3_4b_lora", 1, 25)):  # what cards of 80 and 24 GB have
+        found = _peaks(config, presets, ranks, gb)
+        print(f"{presets}, on {ranks} x {gb} GB, with {found['answers']} answers a rank")
+        print(
+            line.format("counted", *found["counted"]), line.format("estimated", *found["plan"].estimate()[1:]), sep="\n"
+        )
+    print(f"the paper's rollout reads {_cache_read(config, 'qwen3_4b paper', 4):.3f} times the cache that it needs")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""One rank of a run, with random weights and made-up answers of chosen lengths: what counts.py and gpu.py measure."""
+
+import random
+from dataclasses import fields
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+import rollout
+from chat import Prompt
+from data import Problem
+from grading import Graded
+from launch import _all_settings
+from lora import _add_adapters
+from memory import _Plan, _room_to_sample
+from model import Config, Decoder, _compile
+from pretrained import _lora_layout
+from update import Batch, Method
+
+_PROMPTS = (250, 180, 320, 215, 285, 240, 200, 310)  # tokens, about as DAPO's
+
+
+def _answer_lengths(count: int, limit: int) -> list[int]:
+    """Three quarters of the limit on average, and a third of them cut."""
+    rng = random.Random(0)
+    return [min(limit, 1 + int(limit * rng.uniform(0.2, 1.4))) for _ in range(count)]
+
+
+def _random_model(config: Config, device: torch.device, matrices: torch.dtype) -> Decoder:
+    with torch.device("meta"):
+        model = Decoder(config)
+    state = {
+        name: torch.empty(p.shape, dtype=matrices, device=device).normal_(std=0.02)
+        if p.dim() == 2
+        else torch.ones(p.shape, device=device)
+        for name, p in model.named_parameters()
+    }
+    model.load_state_dict(state, assign=True)
+    model.compute_dtype, model.rope_freqs = torch.bfloat16, model.rope_freqs.to(device)
+    return model
+
+
+class _Rank:
+    """It holds what one of `ranks` would under these presets and flags: DDP's buckets, and a share of Adam's state."""
+
+    def __init__(self, config: Config, flags: str, ranks: int, device: torch.device) -> None:
+        s = self._settings = _all_settings(flags.split())
+        self._method, self._ranks = Method(**{f.name: s[f.name] for f in fields(Method) if f.name in s}), ranks
+        self.answers = s["prompts_per_step"] // ranks * s["group_size"]
+        self.model = model = _random_model(config, device, torch.bfloat16 if s["lora_rank"] else torch.float32)
+        if s["lora_rank"]:
+            self._reference = _add_adapters(model, _lora_layout(model, fused=False), s["lora_rank"])
+        else:
+            self._reference = _random_model(config, device, torch.bfloat16).requires_grad_(False)
+        model.activation_checkpointing = s["activation_checkpointing"]
+        _compile(*(model, self._reference) * s["compile"])
+        trained = [p for p in model.parameters() if p.requires_grad]
+        self._adam = torch.zeros(2 * sum(p.numel() for p in trained) // ranks, device=device)
+        for p in trained * (ranks > 1):
+            p.grad = torch.zeros_like(p)
+        rng, count = random.Random(0), self.answers // s["group_size"]
+        self.prompts = [rng.choices(range(200), k=_PROMPTS[i % len(_PROMPTS)]) for i in range(count)]
+
+    def plan(self, gb: float) -> _Plan:
+        given = {f.name: self._settings[f.name] for f in fields(_Plan) if f.name in self._settings}
+        given |= {"dtype": "bfloat16", "memory_gb": gb}
+        return _Plan(self.model.config, True, self._ranks, max(_PROMPTS), True, **given)
+
+    def sample(self, lengths: list[int], **changes: Any) -> int:
+        """Answers of these lengths, in a cache made for the limit. Returns how many were sampled at once."""
+        s, admit, remaining, slots = self._settings | changes, rollout._Slots.admit, iter(lengths), set()
+
+        def admit_with_length(self: Any, slot: int, prompt: list[int], *rest: Any) -> None:
+            admit(self, slot, prompt, *rest)
+            self.limit[slot] = len(prompt) - 1 + next(remaining)
+            slots.add(slot)
+
+        sampling = rollout.Sampling(s["max_new_tokens"], (), cache_gb=s["cache_gb"], fixed_shapes=s["cuda_graphs"])
+        keys = [(i,) for i in range(len(self.prompts))]
+        with patch.object(rollout._Slots, "admit", admit_with_length), _room_to_sample(self.model, self._reference):
+            groups = rollout.sample(self.model, self.prompts, keys, s["group_size"], sampling)
+        assert [len(answer) for group in groups for answer in group.answers] == lengths
+        return len(slots)
+
+    def needed_places(self, lengths: list[int]) -> int:
+        """The places of the cache that these answers' tokens attend to."""
+        size = self._settings["group_size"]
+        return sum(n * len(self.prompts[i // size]) + n * (n - 1) // 2 for i, n in enumerate(lengths))
+
+    def update(self, lengths: list[int]) -> None:
+        """On as many groups as have lengths. One wrong answer in each gives both sides a full context."""
+        size, rng, groups = self._settings["group_size"], random.Random(0), []
+        for ids, first in zip(self.prompts, range(0, len(lengths), size), strict=False):
+            answers = [rng.choices(range(200), k=n) for n in lengths[first : first + size]]
+            logp = [torch.full([len(answer)], -12.0) for answer in answers]
+            group = rollout.Group(ids, answers, logp, logp, [True] * size)
+            groups.append(Graded(Prompt(Problem("", ""), ids, 1, False), group, [], [0.0] + [1.0] * (size - 1)))
+        chat: Any = SimpleNamespace(words_only=list, encode=lambda text: [0] * (len(text) // 4))
+        batch = Batch(groups, self._method, chat, self.model, self._reference)
+        batch.backward(self.model, *batch.counts())
+        self.model.zero_grad(set_to_none=self._ranks == 1)

@@ -1,0 +1,137 @@
+import json
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from test_forks import after_loading, forked
+from tiny import CPU, flags, log, oracle, oracle_logp, our_logits, relative_error, run, weights, write_model
+from torch.utils.flop_counter import FlopCounterMode
+
+import eval as evaluation
+import lora
+import train
+from pretrained import _lora_layout, load_model
+from rollout import Sampling, sample
+from runfolder import _Origin
+
+IDS = list(range(30, 50))
+
+
+def adapted(folder, fused=False, std=0.02, dtype="auto"):
+    model = load_model(folder, CPU, trainable=False, dtype=dtype)
+    torch.manual_seed(0)
+    base = lora._add_adapters(model, _lora_layout(model, fused), 3)
+    for layer in lora._adapters(model).values():
+        torch.nn.init.normal_(layer.B, std=std)
+    return model, base
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "phi3"])
+def test_the_gradient_equals_pefts(tmp_path, family):
+    write_model(tmp_path / "m", family)
+    model, base = adapted(tmp_path / "m", family == "phi3")
+    model.activation_checkpointing = family == "qwen3"
+    lora._export_adapter(model, str(tmp_path / "m"), tmp_path / "adapter")
+    theirs = PeftModel.from_pretrained(oracle(tmp_path / "m"), tmp_path / "adapter", is_trainable=True)
+    answers = [[7, 8, 9], [7, 10, 11, 12]]
+    model([IDS] * 2, answers).sum().backward()
+    sum(oracle_logp(theirs, IDS, answer).sum() for answer in answers).backward()
+    for p in (p for p in model.parameters() if p.requires_grad):
+        p.data = p.grad
+    lora._export_adapter(model, "", tmp_path / "gradient")
+    ours = load_file(tmp_path / "gradient/adapter_model.safetensors")
+    expected = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters() if p.requires_grad}
+    assert ours.keys() == expected.keys() and len(ours) == 2 * 2 * (4 if family == "phi3" else 7)
+    assert max(relative_error(ours[name], expected[name]) for name in ours) < 1e-4
+    assert torch.allclose(base([IDS], answers[:1])[0], oracle_logp(oracle(tmp_path / "m"), IDS, answers[0]), atol=1e-4)
+    assert set(base.parameters()) < set(model.parameters())
+
+
+def test_sampling_costs_nothing_more_a_token_and_leaves_the_base_as_it_was(tiny):
+    (model, base), flops = adapted(tiny), []
+    before = [p.clone() for p in model.parameters()]
+    for which in (base, model):
+        for length in (4, 9):
+            with FlopCounterMode(display=False) as counter:
+                (group,) = sample(which, [IDS], [(0,)], 1, Sampling(length, ()))
+            flops.append(counter.get_total_flops())
+    assert flops[3] - flops[2] == flops[1] - flops[0] > 0
+    assert torch.allclose(group.logp[0], model([IDS], group.answers)[0], atol=1e-4)
+    assert all(map(torch.equal, before, model.parameters()))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_update_below_the_last_place_still_reaches_the_sampler(tiny, dtype):
+    model, _ = adapted(tiny, std=torch.finfo(getattr(torch, dtype)).eps / 400, dtype=dtype)
+    kept = {"random": 0, "nearest": 0, "whole": 0}
+    for layer in lora._adapters(model).values():
+        W, change = layer.base.weight, layer.matrix() - layer.base.weight
+        with layer.merged():
+            found = {"random": layer.base.weight, "whole": W + change}
+        found["nearest"] = layer.matrix().to(W.dtype)
+        kept = {name: kept[name] + ((found[name].float() - W) * change).sum() for name in kept}
+    assert 0.9 < kept["random"] / kept["whole"] < 1.1 and kept["nearest"] / kept["whole"] < 0.5
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("lora")
+    train.main(flags(tiny, out, lora_rank=2, max_steps=3, save_every=1, kl_coef=0.1))
+    return out
+
+
+def test_a_run_resumes_bit_for_bit_from_what_trains_alone(tiny, trained, tmp_path):
+    for steps in (1, 3):
+        train.main(flags(tiny, tmp_path, lora_rank=2, max_steps=steps, save_every=1, kl_coef=0.1))
+    assert weights(tmp_path) == weights(trained) and log(tmp_path) == log(trained)
+    assert log(trained)[0]["kl"] < 1e-9 < log(trained)[2]["kl"]  # the reference stays the base
+    names = load_file(trained / "checkpoints/step-000003/rank-0.safetensors")
+    assert {name.split("/")[0][-2:] for name in names} == {".A", ".B"}
+    with pytest.raises(SystemExit, match="--lora_rank was 2 and is now 0"):
+        train.main(flags(tiny, tmp_path, max_steps=4, kl_coef=0.1))
+
+
+def test_two_ranks_go_on_from_one(tiny, trained, tmp_path):
+    train.main(flags(tiny, tmp_path, lora_rank=2, max_steps=1, kl_coef=0.1))
+    run("train.py", *flags(tiny, tmp_path, lora_rank=2, max_steps=3, kl_coef=0.1), ranks=2)
+    ours, expected = (load_file(out / "adapter/adapter_model.safetensors") for out in (tmp_path, trained))
+    assert max(relative_error(ours[name], expected[name]) for name in expected) < 1e-2
+
+
+def test_the_merged_model_the_adapter_and_the_checkpoint_are_one_model(tiny, trained, tmp_path):
+    ids = torch.tensor([IDS])
+    merged = oracle(trained / "model")(ids).logits[0]
+    assert json.loads((trained / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == str(tiny)
+    assert relative_error(PeftModel.from_pretrained(oracle(tiny), trained / "adapter")(ids).logits[0], merged) < 1e-5
+    assert relative_error(our_logits(_Origin(f"{trained}/checkpoints/step-000003").load(CPU), IDS), merged) < 1e-5
+    assert relative_error(oracle(tiny)(ids).logits[0], merged) > 1e-2
+    train.main(flags(trained / "checkpoints/step-000002", tmp_path, max_steps=1))  # in full, from there
+    assert len(load_file(tmp_path / "checkpoints/step-000001/rank-0.safetensors")) == 4 * 14
+
+
+def test_adapters_are_not_put_on_a_base_that_has_changed(tiny, tmp_path):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    train.main(flags(base, tmp_path / "out", lora_rank=2, max_steps=1))
+    write_model(base, seed=1, tie_word_embeddings=True)
+    with pytest.raises(SystemExit, match="whose weights have changed"):
+        evaluation.main([f"--model={tmp_path}/out/checkpoints/step-000001", f"--export={tmp_path}/new"])
+
+
+def test_an_adapter_folder_is_named_and_a_foreign_one_is_kept(tiny, trained, tmp_path):
+    with pytest.raises(SystemExit, match="peft adapter. Merge it first"):
+        train.main(flags(trained / "adapter", tmp_path / "a"))
+    shutil.copytree(trained / "adapter", tmp_path / "b/adapter")
+    with pytest.raises(SystemExit, match="adapter_config.json is not from this run"):
+        train.main(flags(tiny, tmp_path / "b", lora_rank=2))
+
+
+def test_a_fork_that_also_trains_the_head_keeps_its_reference_and_fp32(tiny, tmp_path):
+    edit = after_loading("decoder.head.requires_grad_()", "globals()['seen'] = decoder, reference")
+    with forked(tmp_path / "fork", edit) as fork:
+        fork.main(flags(tiny, tmp_path / "out", lora_rank=2, dtype="bfloat16"))
+        decoder, reference = fork.seen
+    start = load_model(tiny, CPU, trainable=False, dtype="bfloat16").head.weight
+    assert torch.equal(reference.head.weight, start) and not torch.equal(decoder.head.weight, start.float())
+    assert decoder.head.weight.dtype == torch.float32

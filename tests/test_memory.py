@@ -1,0 +1,75 @@
+import json
+import random
+import re
+from dataclasses import replace
+
+import pytest
+from tiny import flags
+
+import train
+from bench import counts
+from bench.footprint import SHAPES
+from memory import _Plan
+from pretrained import _parse_config
+
+QWEN = _parse_config(SHAPES["4B"], 0)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def config_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["4B"]))
+    return tmp_path
+
+
+def test_a_dry_run_needs_only_the_config_and_writes_nothing(config_alone, capsys):
+    words = [f"--model={config_alone}", f"--out_dir={config_alone}/out", "--dry_run=true", "--device=cuda"]
+    train.main(["qwen3_4b", "paper", *words])
+    text = capsys.readouterr().out
+    assert re.search(r"\n +1 .*too large\n", text) and re.search(r"\n +4 [ .\d]+\n", text) and "It would fit" in text
+    train.main(["qwen3_4b_lora", *words, "--memory_gb=24"])
+    assert "too large" not in capsys.readouterr().out
+    assert [path.name for path in config_alone.iterdir()] == ["config.json"]
+
+
+def test_a_run_that_cannot_fit_is_told_before_the_weights_are_looked_for(config_alone, tiny):
+    with pytest.raises(SystemExit, match=r"needs about .* It would fit with .*--lora_rank=16.*--memory_gb overrules"):
+        train.main(flags(config_alone, config_alone / "out", memory_gb=40))
+    with pytest.raises(SystemExit, match="has no tokenizer"):
+        train.main(flags(config_alone, config_alone / "out", memory_gb=400))
+
+
+def test_following_the_advice_makes_a_run_fit():
+    rng, followed = random.Random(0), 0
+    for _ in range(25):
+        dtype, ranks, gb = rng.choice(["float32", "bfloat16"]), rng.choice([1, 4]), rng.choice([16, 24, 40, 80])
+        more = (
+            rng.choice([512, 3072, 16000]),
+            rng.choice([0, 5]),
+            rng.choice([896, 65536]),
+            False,
+            rng.choice([None, 30]),
+        )
+        plan = _Plan(QWEN, True, ranks, 300, True, dtype, 0, True, 0.4, 8, 32, *more, gb)
+        if not plan.fits():
+            words = {"auto": None, "true": True, "float16": "float16"}
+            changes = re.findall(r"--(\w+)=(\w+)", advice := plan.advice("float16"))
+            assert replace(plan, **{name: words[x] if x in words else int(x) for name, x in changes}).fits(), advice
+            assert all(replace(plan, ranks=int(n)).fits() for n in re.findall(r"on (\d+) GPUs", advice))
+            followed += 1
+    assert followed > 15
+
+
+@pytest.mark.parametrize("presets, ranks", [("qwen3_4b paper", 4), ("qwen3_4b_lora", 1)])
+def test_the_estimate_is_near_a_count_of_the_real_tensors(presets, ranks):
+    found = counts._peaks(replace(QWEN, layers=2), f"{presets} --micro_batch_tokens=2048", ranks, 25, limit=512)
+    (*counted, rows), (_, *estimated, expected_rows) = found["counted"], found["plan"].estimate()
+    assert rows == expected_rows == 64
+    assert all(0.97 < guess / count < 1.25 for guess, count in zip(estimated, counted, strict=True)), (
+        estimated,
+        counted,
+    )
+
+
+def test_a_rollout_reads_little_more_cache_than_it_needs():
+    assert 1 <= counts._cache_read(QWEN, "qwen3_4b paper", 4, limit=400) < 1.1
