@@ -134,7 +134,8 @@ class _Plan:
         slot = _slot_bytes(c, length, b, cuda)
         prefill = 3 * _slot_bytes(c, min(max(1024, self.prompt_tokens), answers * self.prompt_tokens), b, False)
         sampling = held - reference * cuda + copies
-        bound = 1e9 * self.cache_gb if self.cache_gb else _USABLE * 1e9 * self.memory_gb - sampling if cuda else 1e9
+        free = min(_USABLE * 1e9 * self.memory_gb, 1e9 * self.memory_gb - prefill) - sampling
+        bound = 1e9 * self.cache_gb if self.cache_gb else free if cuda else 1e9
         rows = max(1, min(answers, int(bound // slot)))
         sampling = max(sampling + rows * slot + prefill, held + 4 * trained * (self.ranks > 1))  # or DDP's buckets
 

@@ -1,16 +1,16 @@
-"""A formula for one rank's peak memory: the table for GPUs, and a check against runs on this CPU.
+"""The memory estimate at work: the table of what fits on a GPU, and a check against runs on this CPU.
 
 python -m bench.footprint [--check]
 """
 
 import argparse
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 from bench.measure import COIN, measure
 from launch import launcher
-from model import _MAX_LOGITS, Config, Decoder
+from memory import _Plan
+from model import Config
 from pretrained import _parse_config, find_model, read_config
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-6}
@@ -18,28 +18,36 @@ _QWEN3 |= {"max_position_embeddings": 40960, "rope_theta": 1e6, "tie_word_embedd
 SHAPES: dict[str, dict[str, Any]] = {
     "0.6B": _QWEN3
     | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16},
+    "1.7B": _QWEN3
+    | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16},
     "4B": _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32},
+    "8B": _QWEN3
+    | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
+    | {"tie_word_embeddings": False},
 }
 
 
+def _paper_sized(c: Config) -> _Plan:
+    return _Plan(c, True, 1, 320, True, "bfloat16", 0, True, 0.4, 8, 32, 3072, 0, 4096, True, None, 80)
+
+
 def peak_gb(c: Config, ranks: int, tokens: int, checkpointing: bool, cache_gb: float, cuda: bool) -> tuple[float, ...]:
-    """With RCC on: what is always held, and the peaks while sampling and while updating."""
-    with torch.device("meta"):
-        P = sum(p.numel() for p in Decoder(c).parameters())
-    b = 2 if cuda else 4  # bytes of the compute dtype
-    held = 4 * P + 8 * P / ranks + b * P + (2e9 if cuda else 0.6e9)  # weights, Adam, reference, the runtime
-    frees = ranks == 1  # its gradients between updates
-    sampling = held + 4 * P * (not frees) + b * P * cuda + cache_gb * 1e9
-    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    # A token's inputs to the two norms, gate and up, attention's q and output, and k and v, which each answer copies.
-    attention = 7 * q + kv if cuda else 3 * q + 5 * kv
-    layer = 8 * c.width + b * (2 * c.mlp_width + attention) + 8 * (q + kv) * c.qk_norm
-    activations = tokens * (4 * c.width * c.layers + 2 * layer if checkpointing else layer * c.layers)
-    logits = min(tokens * c.vocab_size, _MAX_LOGITS["cuda" if cuda else "cpu"])
-    head = 12 * logits + (4 + b * cuda) * c.vocab_size * c.width  # the log-softmax, two gradients, and the matrix's
-    cached = (8 + 2 * b) * 2 * kv * c.layers * tokens / 4  # a prefix of a quarter of the pass, and its gradient
-    updating = held + 4 * P + activations + head + cached
-    return held / 1e9, sampling / 1e9, updating / 1e9
+    """What is always held, and the peaks while sampling and updating: at the paper's size, or the built-in task's."""
+    plan = replace(_paper_sized(c), ranks=ranks, micro_batch_tokens=tokens, activation_checkpointing=checkpointing)
+    if not cuda:
+        plan = replace(plan, cuda=False, dtype="float32", prompt_tokens=45, max_new_tokens=24)
+    return replace(plan, cache_gb=cache_gb).estimate()[:3]
+
+
+def _table() -> None:
+    """How many answers a rank samples at once, where the run fits."""
+    print("| Qwen3 | trains | GPUs | 16 GB | 24 GB | 40 GB | 80 GB |\n" + "| --- " * 7 + "|")
+    for name, raw in SHAPES.items():
+        for lora_rank, ranks in ((16, 1), (0, 1), (0, 4)):
+            plan = replace(_paper_sized(_parse_config(raw, 0)), lora_rank=lora_rank, ranks=ranks)
+            cards = (replace(plan, memory_gb=gb) for gb in (16, 24, 40, 80))
+            cells = [card.estimate()[3] if card.fits() else "no" for card in cards]
+            print("| " + " | ".join(map(str, [name, "LoRA" if lora_rank else "all", ranks, *cells])) + " |")
 
 
 def _check() -> None:
@@ -61,9 +69,4 @@ def _check() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
-    for name, raw in SHAPES.items():
-        for gpus in (1, 4, 8):
-            figures = peak_gb(_parse_config(raw, 0), gpus, 16384, True, 16, cuda=True)
-            print("{} on {} GPUs: held {:.0f} GB, sampling {:.0f} GB, updating {:.0f} GB".format(name, gpus, *figures))
-    if parser.parse_args().check:
-        _check()
+    _check() if parser.parse_args().check else _table()

@@ -1,161 +1,241 @@
-"""The CUDA path on one GPU, with random weights and no network: parity in bf16, then speed and memory.
+"""The CUDA path, checked and timed in at most 8 minutes, with random weights and no network.
 
-    python -m bench.gpu
+    python -m bench.gpu [part ...]
 
-With no GPU it rehearses the same code on the CPU with a toy shape, and its figures mean nothing.
+Each part has a process of its own, so that its failure hides no other. With no GPU, the same code is rehearsed on the
+CPU with a toy shape, and the figures mean nothing.
 """
 
-import gc
-import math
+import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
 
+import checkpoint
+import rollout
+import train
 from bench.footprint import SHAPES
-from bench.sampling import sample_ours, sample_theirs, seconds
-from chat import Chat, Prompt
-from data import Problem
-from grading import Graded
-from memory import tune_allocator
-from model import Decoder
-from passes import run_passes
-from pretrained import _hub_tensors, _parse_config, load_model
-from ranks import joined
-from rollout import Group, Sampling, sample
-from tests.tiny import SIZES, oracle, oracle_logp, relative_error, write_model
-from update import Batch, Method
+from bench.pretend import _pretend_cuda
+from bench.rank import _answer_lengths, _Rank
+from bench.sampling import seconds
+from lora import _adapters, _add_adapters
+from memory import _device_gb, _room_to_sample, _slot_bytes, tune_allocator
+from model import Decoder, _has_flash
+from passes import idle_backward, run_passes
+from pretrained import _hub_tensors, _lora_layout, _parse_config, compute_dtype, load_model
+from ranks import Ranks, joined
+from tests.tiny import SIZES, flags, log, oracle, relative_error, run, saved, write_model
 
 _CUDA = torch.cuda.is_available()
-_DEVICE = torch.device("cuda" if _CUDA else "cpu")
+_DEVICE = torch.device("cuda", 0) if _CUDA else torch.device("cpu")
+_SECONDS = 470  # for all parts
+_QWEN = _parse_config(SHAPES["4B"] if _CUDA else SHAPES["4B"] | SIZES | {"head_dim": 8}, 0)
+_LIMIT = 3072 if _CUDA else 6
+_PROMPTS, _KEYS = [[5, 6, 7, 8], [5], list(range(40, 90))], [(0,), (1,), (2,)]
 
 
-def _parity(folder: Path, family: str) -> None:
-    """The sampler, with and without graphs, and the trainer, against transformers in fp32 on the CPU."""
-    write_model(folder, family, head_dim=8, tie_word_embeddings=True)
-    ours, theirs = load_model(folder, _DEVICE), oracle(folder)
-    ours.compute_dtype, theirs.get_input_embeddings().padding_idx = torch.bfloat16, None
-    ours.activation_checkpointing = family in ("qwen3", "phi3")
-    prompts, errors = [[5, 6, 7, 8], [5], list(range(40, 90))], []
-    for fixed_shapes in (False, True):
-        sampling = Sampling(300, {200, 201}, 0.7, cache_gb=3e-4, fixed_shapes=fixed_shapes)  # fewer slots than answers
-        groups = sample(ours, prompts, [(0,), (1,), (2,)], 4, sampling)
-        prefixes, answers = [g.prompt for g in groups for _ in g.answers], [a for g in groups for a in g.answers]
-        expected = torch.cat([oracle_logp(theirs, *row, 0.7) for row in zip(prefixes, answers, strict=True)])
-        errors.append((torch.cat([logp for g in groups for logp in g.logp]) - expected).abs().mean().item())
-    logp = ours(prefixes, answers, 0.7)
-    scored = torch.cat([row[: len(answer)] for row, answer in zip(logp.cpu(), answers, strict=True)])
-    errors.append((scored - expected).abs().mean().item())
-    logp.sum().div(2).backward()  # the other half comes from one pass a row, with its prefix cached
-    passes = [[prefix] for prefix in prefixes]
-    run_passes(ours, passes, lambda i, cache: ours(passes[i], [answers[i]], 0.7, lend=cache).sum() / 2, 4096)
-    expected.sum().backward()
-    ours.load_state_dict({name: p.grad for name, p in ours.named_parameters()})
-    pairs = [(g.cpu().flatten(), theirs.get_parameter(name).grad.flatten()) for name, g in _hub_tensors(ours, folder)]
-    errors.append(relative_error(*(torch.cat(side) for side in zip(*pairs, strict=True))))
-    print("{}: log-prob error {:.4f} sampler, {:.4f} graphs, {:.4f} trainer; gradient {:.4f}".format(family, *errors))
-    if not all(error < 0.05 for error in errors):
-        raise SystemExit("parity failed")
+def _half() -> str:
+    return "float16" if _CUDA and compute_dtype(_DEVICE) == torch.float32 else "bfloat16"
 
 
-def _timed(label: str, action: Callable[[], object]) -> float:
-    gc.collect()
-    if _CUDA:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+def _require(holds: object, figures: str) -> None:
+    print(f"  {figures}" + "  FAILED" * (not holds), flush=True)
+    if not holds:
+        raise SystemExit(1)
+
+
+def _naive(folder: Path, rows: list[tuple[list[int], list[int]]], dtype: torch.dtype) -> tuple[Tensor, Any]:
+    """transformers' log-probs, a row at a time, and its model with their gradient."""
+    model, found = oracle(folder).to(_DEVICE), []
+    model.get_input_embeddings().padding_idx = None
+    for prompt, answer in rows:
+        with torch.autocast(_DEVICE.type, dtype, enabled=dtype != torch.float32):
+            logits = model(torch.tensor([prompt + answer], device=_DEVICE)).logits[0, len(prompt) - 1 : -1]
+        found.append((logits.float() / 0.7).log_softmax(1)[range(len(answer)), answer])
+    torch.cat(found).sum().backward()
+    return torch.cat(found).detach(), model
+
+
+def _parity(folder: Path) -> None:
+    """Against transformers in fp32. Our errors may be at most 1.5 times those of its own pass in half precision."""
+    for family in ("llama", "qwen2", "qwen3", "phi3"):
+        source = write_model(folder / family, family, head_dim=8, tie_word_embeddings=True)
+        ours = load_model(source, _DEVICE, dtype=_half())
+        ours.activation_checkpointing = family in ("qwen3", "phi3")
+        sampling = rollout.Sampling(300 if _CUDA else 20, {200, 201}, 0.7, cache_gb=3e-4, fixed_shapes=True)
+        groups = rollout.sample(ours, _PROMPTS, _KEYS, 4, sampling)  # in fewer slots than answers
+        rows = [(g.prompt, answer) for g in groups for answer in g.answers]
+        logp = ours(*zip(*rows, strict=True), 0.7)
+        scored = torch.cat([row[: len(answer)] for row, (_, answer) in zip(logp, rows, strict=True)])
+        scored.sum().div(2).backward()  # the other half comes from one pass a row, with its prefix cached
+
+        def loss_of(i: int, cache: Any, ours: Decoder = ours, rows: Any = rows) -> Tensor:
+            return ours([rows[i][0]], [rows[i][1]], 0.7, lend=cache).sum() / 2
+
+        run_passes(ours, [[prompt] for prompt, _ in rows], loss_of, 0)
+        gradient = dict(_hub_tensors(ours, source, {name: p.grad for name, p in ours.named_parameters()}))  # type: ignore[misc]
+        (exact, full), (rounded, half) = (_naive(source, rows, x) for x in (torch.float32, ours.compute_dtype))
+        expected, theirs = (torch.cat([m.get_parameter(n).grad.flatten() for n in gradient]) for m in (full, half))
+        sampled = torch.cat([x for g in groups for x in g.logp]).to(_DEVICE)
+        sampler, trainer, naive = ((x - exact).abs().mean().item() for x in (sampled, scored, rounded))
+        errors = [relative_error(x, expected) for x in (torch.cat([x.flatten() for x in gradient.values()]), theirs)]
+        _require(
+            max(sampler, trainer) < 1.5 * naive and errors[0] < 1.5 * errors[1],
+            f"{family}: log-prob error {sampler:.4f} sampler, {trainer:.4f} trainer, {naive:.4f} naive; "
+            f"gradient {errors[0]:.4f}, {errors[1]:.4f} naive",
+        )
+
+
+def _graphs(folder: Path) -> None:
+    """With eight rows throughout, graphs and eager steps run the same kernels."""
+    write_model(folder, "qwen3", head_dim=8)
+    for dtype in (_half(), "float32"):
+        model, eager = load_model(folder, _DEVICE, dtype=dtype), rollout.Sampling(300 if _CUDA else 20, (), 0.7, 0.9)
+        with patch.object(rollout, "_note", wraps=rollout._note) as note:
+            a, b = (
+                rollout.sample(model, _PROMPTS[:2], _KEYS[:2], 4, replace(eager, fixed_shapes=x)) for x in (False, True)
+            )
+        same = sum(x == y for g, h in zip(a, b, strict=True) for x, y in zip(g.answers, h.answers, strict=True))
+        _require(same >= 7 and not note.called, f"{dtype}: {same} of 8 answers equal eager's")  # a sum's order may vary
+    flash = _has_flash(_DEVICE, getattr(torch, _half()), _QWEN.heads, _QWEN.kv_heads, _QWEN.head_dim)
+    _require(flash or _half() == "float16", f"flash decoding at Qwen3-4B's heads: {flash}")
+
+
+def _ddp(folder: Path) -> None:
+    """DDP and ZeRO over NCCL, around sampling and through a checkpoint, against the bare model."""
+    source, moments = write_model(folder / "model", head_dim=8, tie_word_embeddings=True), []
+    dist.init_process_group("cpu:gloo,cuda:nccl" if _CUDA else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        elapsed = seconds(action)
-    except torch.OutOfMemoryError:
-        print(f"  {label:58} out of memory")
-        return float("nan")
-    print(f"  {label:58}{elapsed:7.2f} s{torch.cuda.max_memory_reserved() / 1e9 if _CUDA else 0:7.1f} GB", flush=True)
-    return elapsed
+        for wrapped in (False, True):
+            model, reference = (load_model(source, _DEVICE, trainable=x, dtype=_half()) for x in (True, False))
+            policy = DistributedDataParallel(model, gradient_as_bucket_view=True) if wrapped else model
+            make: Any = (
+                partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if wrapped else torch.optim.AdamW
+            )
+            adam = make(model.parameters(), lr=0, fused=True)
+            for step in (1, 2, 3):
+                with _room_to_sample(model, reference):
+                    rollout.sample(model, _PROMPTS, _KEYS, 2, rollout.Sampling(4, (), fixed_shapes=True))
+                (policy(_PROMPTS, _PROMPTS) - reference(_PROMPTS, _PROMPTS) + step).square().sum().backward()
+                idle_backward(policy)
+                adam.step()
+                model.zero_grad(set_to_none=False)
+                checkpoint.save(folder / f"{wrapped}/checkpoints", step, model, adam, Ranks(), 1)
+                checkpoint.load(folder / f"{wrapped}/checkpoints/step-{step:06d}", model, adam)
+            moments.append(saved(folder / str(wrapped), "exp_avg"))
+    finally:
+        dist.destroy_process_group()
+    _require((error := relative_error(*moments)) < 0.01, f"one rank: Adam's first moment differs by {error:.5f}")
+    if torch.cuda.device_count() > 1:
+        for ranks in (1, 2):
+            run("train.py", *flags(source, folder / str(ranks), lr=0, dtype="float32"), ranks=ranks)
+        error = relative_error(saved(folder / "2", "exp_avg"), saved(folder / "1", "exp_avg"))
+        _require(error < 0.01, f"train.py on two GPUs: it differs by {error:.5f} from one")
 
 
-def _rows(count: int, length: int) -> list[list[int]]:
-    return torch.randint(200, (count, length)).tolist()
+def _lora(folder: Path) -> None:
+    """The gradient against fp32 on the CPU, and then train.py with a resume, also in float16."""
+    source, gradients = write_model(folder / "model", "qwen3", head_dim=8), []
+    for device, dtype in ((_DEVICE, _half()), (torch.device("cpu"), "float32")):
+        model = load_model(source, device, trainable=False, dtype=dtype)
+        torch.manual_seed(0)
+        _add_adapters(model, _lora_layout(model, fused=False), 4)
+        for layer in _adapters(model).values():
+            layer.B.detach().copy_(torch.randn(layer.B.shape) / 50)
+        model(_PROMPTS, _PROMPTS).sum().backward()
+        gradients.append(torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None]))
+    _require((error := relative_error(*gradients)) < 0.1, f"the gradient's error is {error:.4f}")
+    for dtype, rank in ((_half(), 4), ("float16", 0)):
+        for steps in (1, 2):
+            train.main(flags(source, folder / str(rank), dtype=dtype, lora_rank=rank, max_steps=steps, kernels=False))
+        gap, skipped = (max(row[key] for row in log(folder / str(rank))) for key in ("sampler_gap", "skipped"))
+        _require(gap < 0.1 and not skipped, f"train.py in {dtype} with --lora_rank={rank}: sampler_gap {gap:.4f}")
 
 
-def _theirs(raw: dict[str, Any], prompts: list[list[int]], new: int) -> tuple[float, float]:
-    with _DEVICE:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**raw), dtype=torch.bfloat16).eval()
-    sample_theirs(model, prompts, [2] * 64)
-    sampling = _timed("generate", lambda: sample_theirs(model, prompts, [new] * 64))
-    model.float()
-
-    def padded() -> None:
-        for prompt in prompts:
-            ids = torch.tensor([prompt + answer for answer in _rows(8, new)], device=_DEVICE)
-            with torch.autocast(_DEVICE.type, torch.bfloat16):
-                logits = model(ids[:, :-1], logits_to_keep=new, use_cache=False).logits
-            logits.float().log_softmax(-1).gather(2, ids[:, -new:, None]).mean().backward()
-
-    _timed("padded forward and backward, warming up", padded)
-    return sampling, _timed("padded forward and backward", padded)
+def _peak_gb(action: Callable[[], object]) -> tuple[float, float]:
+    """Its seconds, and the most that the process had of the GPU."""
+    if not _CUDA:
+        return seconds(action), 0.0
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    elapsed, (free, total) = seconds(action), torch.cuda.mem_get_info()
+    return elapsed, (torch.cuda.max_memory_allocated() + total - free - torch.cuda.memory_reserved()) / 1e9
 
 
-def _ours(raw: dict[str, Any], chat: Chat, prompts: list[list[int]], new: int) -> tuple[float, float]:
-    with _DEVICE:
-        model = Decoder(_parse_config(raw, 0)).to(_DEVICE)
-    model.compute_dtype = torch.bfloat16
-
-    def update(answer_tokens: int, reference: Decoder | None, budget: int) -> None:
-        groups, rewards = [], [0.0] + [1.0] * 7  # at full length, the larger side is cut
-        for ids in prompts[: 1 if reference else None]:
-            logp = [torch.full((answer_tokens,), -12.0)] * 8
-            group = Group(ids, _rows(8, answer_tokens), logp, logp, [True] * 8)
-            groups.append(Graded(Prompt(Problem("", ""), ids, 1, False), group, [], rewards))
-        on = reference is not None
-        method = Method("grpo", on, on, "paper", "mean", 0.4, None, None, 3.0, 0.0, 1.0, answer_tokens, budget)
-        Batch(groups, method, chat, model, reference).backward(model, 8 * len(groups), 1)
-
-    sample_ours(model, prompts, [2] * 64)
-    eager = _timed("our sampler", lambda: sample_ours(model, prompts, [new] * 64))
-    graphs = _timed("our sampler, --cuda_graphs", lambda: sample_ours(model, prompts, [new] * 64, fixed_shapes=True))
-    _timed("our GRPO update, warming up", lambda: update(new, None, 4096))
-    updating = _timed("our GRPO update", lambda: update(new, None, 4096))
-
-    # One rank of four under config/qwen3_4b.py: all weights and gradients, about a quarter of Adam, and the reference.
-    with _DEVICE:
-        reference = Decoder(model.config).to(_DEVICE).requires_grad_(False)
-    for p in reference.parameters():
-        p.data = p.data.bfloat16()
-    reference.compute_dtype, model.activation_checkpointing = torch.bfloat16, True
-    adam = torch.optim.AdamW(
-        [*model.head.parameters(), *model.blocks[: len(model.blocks) // 6].parameters()], fused=True
-    )
-    long = Sampling(2, (), cache_gb=16 if _CUDA else 1e-3)
-
-    def two_steps() -> None:
-        for _ in range(2):  # the second meets Adam's state, and whatever holes the first has left
-            sample(model, _rows(1, 20 * new), [(0,)], 64, long)
-            update(12 * new, reference, 16384)
-            adam.step()
-            model.zero_grad(set_to_none=False)
-
-    if math.isnan(_timed("one rank of four: two BiCC + RCC steps at full length", two_steps)):
-        raise SystemExit("config/qwen3_4b.py does not fit this GPU")
-    return min(eager, graphs), updating
+def _bandwidth() -> float:
+    """Bytes a second that a large copy reads and writes."""
+    a, b = (torch.zeros(2**28 if _CUDA else 2**10, device=_DEVICE) for _ in range(2))
+    return 20 * 2 * a.nbytes / min(seconds(lambda: [b.copy_(a) for _ in range(20)]) for _ in range(3))
 
 
-def main() -> None:
+def _rank_of(presets: str, ranks: int, whole: bool, folder: Path) -> None:
+    """One rank at Qwen3-4B's shape: its speed, and its peaks beside the estimate. A `whole` rollout has real lengths."""
+    rate, rank = _bandwidth(), _Rank(_QWEN, f"{presets} --max_new_tokens={_LIMIT}", ranks, _DEVICE)
+    _, *estimated, _ = rank.plan(_device_gb(_DEVICE)).estimate()
+    short = [min(64, _LIMIT)] * rank.answers
+    rank.sample(short)  # warms up, and compiles
+    eager, graphs = (seconds(partial(rank.sample, short, cuda_graphs=x)) for x in (False, True))
+    print(f"  {len(short)} answers of {short[0]} tokens: {eager:.2f} s eager, {graphs:.2f} s with checked graphs")
+    lengths = _answer_lengths(rank.answers, _LIMIT) if whole else short
+    elapsed, sampling = _peak_gb(lambda: rank.sample(lengths))
+    if whole:
+        weights = 2 * sum(p.numel() for p in rank.model.parameters()) * max(lengths)
+        bound = (weights + rank.needed_places(lengths) * _slot_bytes(_QWEN, 1, 2, False)) / rate
+        print(f"  a rollout: {elapsed:.1f} s, {bound / elapsed:.0%} of the bound at {rate / 1e9:.0f} GB/s")
+    rank.update([_LIMIT] * 8)
+    elapsed, updating = _peak_gb(lambda: rank.update([_LIMIT] * 8))
+    print(f"  the update of one group at full length, with BiCC and RCC: {elapsed:.1f} s")
+    for name, real, guess in zip(("sampling", "updating"), (sampling, updating), estimated, strict=True):
+        _require(real < 1.05 * guess, f"peak while {name}: {real:.1f} GB, estimated {guess:.1f}")
+
+
+_PARTS: dict[str, tuple[Callable[[Path], None], int]] = {  # each with its seconds; what one leaves goes to the next
+    "parity": (_parity, 45),
+    "graphs": (_graphs, 30),
+    "ddp": (_ddp, 55),
+    "lora": (_lora, 35),
+    "paper": (partial(_rank_of, "qwen3_4b paper", 4, True), 100),
+    "lora-4b": (partial(_rank_of, "qwen3_4b_lora", 1, False), 55),
+    "compiled": (partial(_rank_of, "qwen3_4b paper --compile", 4, True), 150),
+}
+
+
+def _run_part(name: str) -> None:
+    tune_allocator()
+    with tempfile.TemporaryDirectory() as folder, joined(1), nullcontext() if _CUDA else _pretend_cuda():
+        _PARTS[name][0](Path(folder))
+
+
+def main(names: Sequence[str] = ()) -> None:
+    if unknown := set(names) - set(_PARTS):
+        raise SystemExit(f"error: there is no part {unknown.pop()!r}, only {', '.join(_PARTS)}")
     print(torch.cuda.get_device_name() if _CUDA else "no GPU: rehearsing on the CPU", "with torch", torch.__version__)
-    shapes, new = (SHAPES, 256) if _CUDA else ({"toy": SHAPES["0.6B"] | SIZES | {"head_dim": 8}}, 8)
-    with tempfile.TemporaryDirectory() as scratch:
-        for family in ("llama", "qwen2", "qwen3", "phi3"):
-            _parity(Path(scratch, family), family)
-        chat = Chat(Path(scratch, "llama"))
-    for name, raw in shapes.items():
-        prompts = _rows(8, new // 2)
-        print(f"{name}: 8 prompts of {new // 2} tokens x 8 answers of {new}")
-        theirs, ours = _theirs(raw, prompts, new), _ours(raw, chat, prompts, new)
-        print(f"  sampling is {theirs[0] / ours[0]:.1f} times as fast, and the update {theirs[1] / ours[1]:.1f} times")
+    waiting, end, failed = list(names or _PARTS), time.monotonic() + _SECONDS, []
+    while waiting:
+        print(name := waiting.pop(0), flush=True)
+        limit = end - time.monotonic() - sum(_PARTS[later][1] for later in waiting)
+        command = [sys.executable, "-u", "-c", f"from bench.gpu import _run_part; _run_part({name!r})"]
+        try:
+            subprocess.run(command, check=True, timeout=limit, cwd=Path(__file__).parent.parent)
+        except subprocess.SubprocessError as error:
+            failed.append(name + " (out of time)" * isinstance(error, subprocess.TimeoutExpired))
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
+    print("all passed")
 
 
 if __name__ == "__main__":
-    tune_allocator()
-    with joined(1):  # the same CUDA settings as train.py
-        main()
+    main(sys.argv[1:])

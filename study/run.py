@@ -18,12 +18,12 @@ from configurator import InputError
 from launch import checked_settings, train_all
 from pretrained import read_json
 from runfolder import read_log
-from study import plan, report
+from study import evidence, plan, report
 from study.diagnose import diagnose
 from study.pretrain import pretrain
 from study.tasks import write_tasks
 
-parts: str = "equations,chains"  # comma-separated: these two, or presets to run the paper's tables with
+parts: str = "gradients,equations,chains"  # comma-separated: these three, or presets to run the paper's tables with
 seeds: int = 0  # how many; 0 is 5 for equations, 3 for chains and 1 for a preset
 ranks: int = 1  # processes of each run
 jobs: int = 1  # runs side by side, which share the CPU's cores
@@ -49,14 +49,15 @@ def _search(part: plan.Part, root: Path) -> dict[str, float]:
 def _planned(root: Path) -> list[plan.Part]:
     """The parts, with every arm's settings checked before any run starts."""
     own = {"equations": plan.equations, "chains": plan.chains}
-    planned = [own[name](root) if name in own else plan.paper(name) for name in map(str.strip, parts.split(","))]
+    names = [name for name in map(str.strip, parts.split(",")) if name != "gradients"]
+    planned = [own[name](root) if name in own else plan.paper(name) for name in names]
     if len({part.name for part in planned}) < len(planned):
         raise InputError(f"--parts must have distinct names, not {parts!r}")
     for part in planned:
         try:
             arms = [checked_settings(part.flags(arm, 0, None)) for arm in part.arms]
         except ValueError as error:
-            raise InputError(f"--parts takes equations, chains and presets: {error}") from None
+            raise InputError(f"--parts takes gradients, equations, chains and presets: {error}") from None
         if not arms[0].get("eval_data") or arms[0].get("eval_every") == 0:
             raise InputError(f"the preset {part.name} needs eval_data and eval_every, or there is nothing to compare")
     return [replace(part, seeds=range(seeds)) if seeds else part for part in planned]
@@ -102,8 +103,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         configurator.require(settings, "ranks jobs", lambda x: x > 0, "above 0")
         configurator.require(settings, "seeds", lambda x: 0 <= x <= plan.SEARCH_SEED, f"from 0 to {plan.SEARCH_SEED}")
         plots.require_matplotlib()
-        root = Path(out_dir)
-        for part in _planned(root):
+        planned = _planned(root := Path(out_dir))
+        if "gradients" in map(str.strip, parts.split(",")):
+            if not report_only:
+                evidence._measure(root)
+            if text := evidence._report(root / "gradients"):
+                (root / "gradients/tables.md").write_text(text, encoding="utf-8")
+                print(f"\n{text}\nwritten to {root / 'gradients'}")
+            elif not planned:
+                raise InputError(f"{root / 'gradients'} has no finished measurement; leave out --report_only")
+        for part in planned:
             if not report_only:
                 _measure(part, root)
             _report(part, root / part.name)

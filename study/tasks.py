@@ -2,23 +2,20 @@
 
 import json
 import random
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
 
 from checkpoint import atomic
-from data import load_problems
+from data import _SOLVED, load_problems
 
 TERMS = 6  # of a chain
 
-# Two solved examples fix the answer's form, so there is no brevity left to learn.
-_EXAMPLES = [
+_WORKED = (  # one solved example, whose answer has over 50 tokens
     {"role": "system", "content": "You are a calculator."},
-    {"role": "user", "content": "What is 7 + 5?"},
-    {"role": "assistant", "content": "7 + 5 = 12"},
-    {"role": "user", "content": "What is 31 * 2?"},
-    {"role": "assistant", "content": "31 * 2 = 62"},
-]
+    {"role": "user", "content": "Add 7, 5, 9, 4, 8, 6."},
+    {"role": "assistant", "content": "7 + 5 = 12\n12 + 9 = 21\n21 + 4 = 25\n25 + 8 = 33\n33 + 6 = 39"},
+)
 
 
 def random_chain(rng: random.Random) -> list[int]:
@@ -56,7 +53,22 @@ def write_tasks(folder: Path) -> None:
     for task in ("equations", "chains"):
         (folder / task).mkdir(parents=True, exist_ok=True)
     for split, problems in arithmetic.items():
-        rows = [{"prompt": [*_EXAMPLES, {"role": "user", "content": p.question}], "answer": p.answer} for p in problems]
+        rows = [{"prompt": [*_SOLVED, {"role": "user", "content": p.question}], "answer": p.answer} for p in problems]
         _write(folder / "equations" / f"{split}.jsonl", rows)
     for split, part in chains().items():
         _write(folder / "chains" / f"{split}.jsonl", [{"prompt": chain_question(t), "answer": sum(t)} for t in part])
+
+
+def _write_harder(folder: Path) -> None:
+    """Write <task>.jsonl: products that 360M and 1.7B get right about half of the time, and worked sums."""
+    factors = {
+        "products": product(range(101, 300), range(3, 10)),
+        "long-products": product(range(31, 100), range(12, 30)),
+    }
+    asked = {name: [(_SOLVED, f"What is {a} * {b}?", a * b) for a, b in pairs] for name, pairs in factors.items()}
+    sums = [[term + 2 for term in terms] for terms in chains()["train"]]
+    asked["worked"] = [(_WORKED, f"Add {', '.join(map(str, terms))}.", sum(terms)) for terms in sums]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, problems in asked.items():
+        rows = [{"prompt": [*turns, {"role": "user", "content": q}], "answer": a} for turns, q, a in problems]
+        _write(folder / f"{name}.jsonl", rows)

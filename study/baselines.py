@@ -1,0 +1,141 @@
+"""Does RCC's baseline lower the gradient's variance where it should: off-policy? And how far could any baseline?
+
+    python -m study.baselines --old=out/checkpoints/step-000010 --new=out/checkpoints/step-000011
+
+π_old samples a large pool for each problem, and each answer's gradient is taken once, under π_θ. Groups are then drawn
+from the pools many times, so every baseline meets the same groups. As in RCC's derivation, nothing is clipped.
+Shapes: n problems, P answers in a pool, G in a group, and R repeats.
+"""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import bicc
+import configurator
+import rcc
+from checkpoint import write_json
+from configurator import InputError
+from grading import RewardError
+from launch import _all_settings
+from memory import tune_allocator
+from runfolder import _Origin
+from study.cosines import _resamples, _shown, _with_interval
+from study.probe import _claim, _Projection, _Task
+from study.report import table
+from update import Batch
+
+common: str = "config/equations.py"  # presets and flags of train.py; its --model is π_ref
+old: str = ""  # π_old, which samples: a model or a checkpoint
+new: str = ""  # π_θ, some updates later
+problems: int = 24  # of those that get both right and wrong answers
+samples: int = 64  # in each problem's pool
+out_dir: str = "out/baselines"  # for baselines.json
+
+_REPEATS = 4000
+
+
+@dataclass
+class _Pools:
+    rewards: Tensor  # (n, P)
+    products: Tensor  # ⟨g_i, g_j⟩ within each pool, (n, P, P)
+    deltas: dict[str, Tensor]  # each (n, P)
+
+
+def _advantages(pools: _Pools, drawn: Tensor, step: int) -> dict[str, Tensor]:
+    """Under each baseline, for groups (R, n, G) of places in the pools. A pooled covariance spans `step` groups."""
+    own = torch.arange(len(pools.rewards))[:, None], drawn
+    r, squares = pools.rewards[own], pools.products.diagonal(dim1=1, dim2=2)
+    found = {"the group's mean": rcc.centred_advantages(r)}
+    for name, delta in pools.deltas.items():
+        steps = zip(r.split(step, dim=1), delta[own].split(step, dim=1), strict=True)
+        pooled = [rcc.covariance(a.flatten(1), d.flatten(1))[..., None].expand_as(a) for a, d in steps]
+        found[f"RCC, {name}, per group"] = rcc.corrected_advantages(r, delta[own])
+        found[f"RCC, {name}, pooled"] = rcc.corrected_advantages(r, delta[own], torch.cat(pooled, dim=1))
+    # Σ r·‖g‖² / Σ ‖g‖² has the least variance of all constants. No trainer knows it, since it takes the whole pool.
+    found["the best constant"] = r - ((pools.rewards * squares).sum(1) / squares.sum(1))[:, None]
+    return found
+
+
+def _moments(pools: _Pools, size: int, step: int) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each problem's variance of a group's gradient, mean A·g, and the square of its expectation: (n,) and (n,)."""
+    (n, P), found = pools.rewards.shape, {}
+    drawn = torch.randint(P, (_REPEATS, n, size), generator=torch.Generator().manual_seed(0))
+    for name, A in _advantages(pools, drawn, step).items():
+        weights = A.new_zeros(_REPEATS, n, P).scatter_add_(2, drawn, A / size).transpose(0, 1)  # on the pool's g
+        mean = weights.mean(1, keepdim=True)
+        variance, square = (((x @ pools.products) * x).sum(2).mean(1) for x in (weights - mean, mean))
+        found[name] = variance, square
+    return found
+
+
+def _changes(moments: dict[str, tuple[Tensor, Tensor]]) -> dict[str, dict[str, list[float]]]:
+    """From the first baseline, in percent. A baseline can also shrink the mean, so "relative" divides by its square."""
+    counts, (first, *others) = _resamples(len(next(iter(moments.values()))[0])), moments
+    sums = {name: [counts @ x.double() for x in pair] for name, pair in moments.items()}
+    ratios = {name: [x / y for x, y in zip(sums[name], sums[first], strict=True)] for name in others}
+    return {
+        name: {"variance": _with_interval(100 * (v - 1)), "relative": _with_interval(100 * (v / square - 1))}
+        for name, (v, square) in ratios.items()
+    }
+
+
+def _measure(task: _Task) -> tuple[_Pools, dict[str, float]]:
+    model, method = task.load(old), replace(task.method, bicc=False, rcc=False)
+    places = list(task.open_problems(model, problems))
+    groups = [task.draw(model, [task.prompt(place)], [(place, 0)], samples)[0] for place in tqdm(places, "sampling")]
+    model = task.load(task.settings["model"])
+    batch = Batch(groups, method, task.chat, model, model)
+    model = task.load(new)
+    logp, project, products = batch.score(model, batch.plain, batch.members), _Projection(model), []
+    for b, g in enumerate(tqdm(groups, "gradients")):
+        rows, gradients = {tuple(answer): b * samples + i for i, answer in enumerate(g.group.answers)}, {}
+        for answer, row in rows.items():  # g = ∇ mean_t ρ, which GRPO multiplies by A
+            rho = (batch._logp(model, batch.plain, [row]) - batch.sampled[[row]]).exp()
+            gradients[answer] = project(bicc.answer_mean(rho, batch.mask[[row]]).sum())
+        pool = torch.stack([gradients[tuple(answer)] for answer in g.group.answers])
+        products.append(pool @ pool.T)
+    deltas = {
+        f"{kind} δ against π_{name}": rcc.confidence(logp, against, batch.mask, kind).view(-1, samples).cpu()  # type: ignore[arg-type]
+        for name, against in (("ref", batch.ref_logp), ("old", batch.sampled))
+        for kind in ("mean", "sum")
+    }
+    facts = {f"std of {name}": round(delta.std().item(), 4) for name, delta in deltas.items()}
+    return _Pools(batch.rewards.cpu(), torch.stack(products), deltas), facts
+
+
+def _text(result: dict[str, Any]) -> str:
+    titles = {"variance": "variance, % from the group's mean", "relative": "over the squared mean gradient"}
+    rows = result["baselines"].items()
+    return table(
+        [{"baseline": name} | {t: _shown(row[key], "+.1f") for key, t in titles.items()} for name, row in rows]
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with (
+        configurator.short_errors(InputError, OSError, RewardError),
+        configurator.applied(globals(), configurator.parse(globals(), argv)) as own,
+    ):
+        configurator.require(own, "old new", lambda x: x.strip(), "given")
+        configurator.require(own, "problems samples", lambda x: x >= 4, "4 or more")
+        settings, folder = _all_settings(shlex.split(common)), Path(out_dir)
+        _Origin(old), _Origin(new)  # a mistyped name should not wait for the sampling
+        tune_allocator(settings["device"])
+        task = _Task(settings)
+        _claim(folder, task.described() | {name: own[name] for name in ("old", "new", "problems", "samples")})
+        pools, facts = _measure(task)
+        step = max(1, settings["prompts_per_step"] // settings["minibatches"])
+        result = {"problems": problems, **facts, "baselines": _changes(_moments(pools, settings["group_size"], step))}
+        write_json(folder / "baselines.json", result)
+        print(_text(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""A model, its task, and a cheap view of its gradients: what gradient.py and baselines.py measure with."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from chat import Chat, Prompt
+from checkpoint import checksum, write_json
+from configurator import InputError
+from data import pick
+from eval import _sampling
+from grading import Graded, Grader
+from lora import _adapters, _add_adapters
+from matmul import attach_kernels
+from model import Decoder
+from pretrained import _lora_layout, read_json
+from problems import _training_problems, fingerprint, load_set
+from ranks import _use_gpu
+from rollout import sample
+from run import _NO_EFFECT
+from runfolder import _Origin
+from update import Method
+
+_RANK, _WIDTH = 8, 2**15  # of the two random projections
+_PILOT = 16  # answers that decide whether a problem is kept. They are used for nothing else.
+
+
+def _claim(folder: Path, settings: dict[str, Any]) -> None:
+    """The folder must be new, or hold this very measurement."""
+    path = folder / "measurement.json"
+    others = [file for file in folder.glob("*") if file != path]
+    stored = read_json(path) if path.is_file() else {}
+    if (others or path.exists()) and "problems' text" not in stored:
+        raise InputError(f"{folder} holds other files; choose another --out_dir")
+    if others and (changed := [name for name, value in settings.items() if stored.get(name, value) != value]):
+        raise InputError(f"{folder} was measured with another {', '.join(changed)}; choose another --out_dir")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(path, settings)
+
+
+class _Projection:
+    """The gradient on all matrices of the blocks, as a short vector. Inner products are kept, on average.
+
+    An adapter with B = 0 changes nothing, and its gradient on B is the matrix's gradient times a random Aᵀ. Those
+    numbers are then folded, with random signs, into `_WIDTH` sums.
+    """
+
+    def __init__(self, model: Decoder) -> None:
+        _add_adapters(model, _lora_layout(model, fused=True), _RANK)
+        rng, layers = torch.Generator().manual_seed(0), _adapters(model.eval()).values()
+        for layer in layers:
+            layer.A.requires_grad_(False).copy_(torch.randn(layer.A.shape, generator=rng))
+            layer.scale = _RANK**-0.5
+        self._weights = [layer.B for layer in layers]
+        self._signs = (2 * torch.randint(2, [sum(B.numel() for B in self._weights)], generator=rng) - 1).to(
+            model.device
+        )
+
+    def __call__(self, value: Tensor) -> Tensor:
+        """The gradient of a number. Its graph stays, so that one forward pass serves many."""
+        parts = torch.autograd.grad(value, self._weights, retain_graph=True)
+        flat = torch.cat([part.flatten() for part in parts]) * self._signs
+        return F.pad(flat, (0, -len(flat) % _WIDTH)).view(-1, _WIDTH).sum(0).cpu()
+
+
+class _Task:
+    """The problems, sampling and rewards of a training run, without the run."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        s = self.settings = settings
+        self.device = torch.device("cuda" if _use_gpu(s["device"]) else "cpu")
+        self.method = Method(**{f.name: s[f.name] for f in fields(Method) if f.name in s})
+        self._grader, problems = Grader(s["reward"], s["strict"]), load_set(s["data"], "train", s, print)
+        self.chat = Chat(_Origin(s["model"]).source, s["thinking"], s["stop"])
+        self._problems = _training_problems(problems, self.chat, s["max_prompt_tokens"], print)
+        self._crc32 = fingerprint(problems, with_rows=bool(s["reward"]))
+
+    def described(self) -> dict[str, Any]:
+        """What a stored measurement must share with this task."""
+        fixed = {name: value for name, value in self.settings.items() if name not in _NO_EFFECT or name == "model"}
+        return fixed | {"problems' text": self._crc32, "reward's code": checksum(self._grader.files)}
+
+    def load(self, name: str) -> Decoder:
+        s = self.settings
+        length = max(self.chat._length(problem, 0) for problem in self._problems) + s["max_new_tokens"]
+        model = _Origin(name).load(self.device, length, trainable=False, dtype=s["dtype"])
+        model.activation_checkpointing = s["activation_checkpointing"]
+        attach_kernels(model if s["kernels"] and self.device.type == "cpu" else None)
+        return model
+
+    def draw(self, model: Decoder, prompts: list[Prompt], keys: list[tuple[int, ...]], size: int) -> list[Graded]:
+        sampling, seed = _sampling(self.chat, self.settings, top_p=1.0), self.settings["seed"]
+        groups = sample(model, [prompt.ids for prompt in prompts], [(seed, *key) for key in keys], size, sampling)
+        return self._grader.grade_all(self.chat, prompts, groups)
+
+    def prompt(self, place: int) -> Prompt:
+        """In an order that follows from the seed."""
+        return self.chat.prompt(self._problems[pick(len(self._problems), (self.settings["seed"],), place)])
+
+    def open_problems(self, model: Decoder, count: int) -> Iterator[int]:
+        """The places of the first problems that have two right and two wrong answers among a pilot's."""
+        found, most = 0, min(len(self._problems), 20 * count)
+        for first in range(0, most, 8):
+            places = range(first, min(first + 8, most))
+            pilots = self.draw(model, [self.prompt(place) for place in places], [(place,) for place in places], _PILOT)
+            for place in (place for place, g in zip(places, pilots, strict=True) if 2 <= sum(g.right) <= _PILOT - 2):
+                yield place
+                if (found := found + 1) == count:
+                    return
+        raise InputError(
+            f"only {found} of {most} problems get both right and wrong answers; lower --problems, or use other --data"
+        )

@@ -1,0 +1,140 @@
+"""study/gradient.py and study/baselines.py, against closed forms and the trainer itself."""
+
+import json
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+from tiny import CPU, ROOT, flags, oracle, oracle_logp, relative_error
+
+import train
+from chat import Chat
+from data import Problem
+from grading import Graded
+from launch import _all_settings
+from pretrained import load_model
+from rollout import Group
+from study import baselines, cosines, forms, gradient
+from study.probe import _Projection, _Task
+from update import Batch
+
+
+@pytest.fixture(scope="module")
+def task(tiny):
+    return _Task(_all_settings(flags(tiny, "unused", group_size=6, micro_batch_tokens=150, dual_clip=2)))
+
+
+def test_the_projection_keeps_inner_products(tiny):
+    full, probed, texts = load_model(tiny, CPU), load_model(tiny, CPU), [[5, 6, 7, 8], [5, 6, 9, 10], [40, 41, 42]]
+    project, matrices = _Projection(probed), [p for p in full.blocks.parameters() if p.dim() == 2]
+    exact = torch.stack(
+        [torch.cat([g.flatten() for g in torch.autograd.grad(full([[1]], [t]).sum(), matrices)]) for t in texts]
+    )
+    short = torch.stack([project(probed([[1]], [text]).sum()) for text in texts])
+    assert relative_error(short @ short.T, exact @ exact.T) < 0.2
+
+
+def test_each_arm_has_the_trainers_gradient(task, tiny):
+    model, names = task.load(str(tiny)), ["grpo", *gradient._BICC, *forms._FORMS]
+    g = next(g for g in task.draw(model, [task.prompt(0)] * 3, [(0,), (1,), (2,)], 6) if 1 < sum(g.right) < 5)
+    project = _Projection(model)
+    measured = gradient._arm_gradients(task, model, project, g, names)
+    for name in names:
+        place, _, form = name.partition("/")
+        changes = dict(bicc=True, context_place=place, bicc_form=form) if form else dict(bicc=False)
+        batch = Batch([g], replace(task.method, rcc=False, **changes), task.chat, model, None)
+        if name in forms._FORMS:
+            batch._credit = forms._FORMS[name](batch, forms._contrast(batch, task.chat, model))
+        model.zero_grad()
+        batch.backward(model, *batch.counts())
+        expected = project(-sum((B * B.grad).sum() for B in project._weights))
+        assert relative_error(measured[name], expected) < 1e-3, name
+
+
+def test_the_true_gradient_is_that_of_the_expected_reward(tiny):
+    task = _Task(_all_settings(flags(tiny, "unused", max_new_tokens=1)))
+    model, prompt = task.load(str(tiny)), task.prompt(0)
+    (g,) = task.draw(model, [prompt], [(0,)], 4000)
+    g.rewards, g.verdicts = [float(answer[0] < 100) for answer in g.group.answers], None
+    project = _Projection(model)
+    exact = project(model([prompt.ids] * 100, [[token] for token in range(100)]).exp().sum())
+    a, b = gradient._true_halves(task, model, project, g)
+    assert relative_error((a + b) / 2, exact) < 0.25 and not torch.equal(a, b)
+
+
+def test_the_cosines_of_known_vectors():
+    """Noise changes no mean's cosine, and shortens a step's as 1 / √(1 + noise² / groups)."""
+    torch.manual_seed(0)
+    t, other = torch.eye(400)[:2]
+
+    def noise(size):
+        return size * torch.randn(60, 2, 400) / 20
+
+    found = cosines._cosines(t + noise(1), {"fair": 3 * (t + noise(4)), "biased": t + other + noise(0.1)}, 4)
+    for arm, kind, expected in (("fair", "mean", 1), ("fair", "step", 5**-0.5), ("biased", "mean", 2**-0.5)):
+        estimate, low, high = found["arms"][arm][kind]
+        assert abs(estimate - expected) < 0.04 and low < estimate < high
+    assert found["halves"][0] == pytest.approx(60 / 61, abs=0.01)
+
+
+@pytest.mark.parametrize("p, moved", [(0.2, 0.3), (0.7, 0.6)])
+def test_the_variances_of_a_coin(p, moved):
+    """One token, right with chance p under π_old and `moved` under π_θ. The gradient is on the logit."""
+    r = (torch.arange(10) < 10 * p).double()
+    rho = torch.where(r > 0, moved / p, (1 - moved) / (1 - p))
+    g, size = rho * (r - moved), 400
+    pools = baselines._Pools(r[None], torch.outer(g, g)[None], {"δ": rho.log()[None]})
+    found = {name: size * variance.item() for name, (variance, _) in baselines._moments(pools, size, 1).items()}
+    # Importance weights keep E g = 0, so a large group's baseline acts as a constant b. Then, with s = π_θ(1 - π_θ),
+    # G·variance is s²·((1 - b)² / p + b² / (1 - p) - 1), which is 0 at b = 1 - p.
+    baseline = {"the group's mean": p, "RCC, δ, per group": p + 2 * p * (1 - p) * (rho[0] / rho[-1]).log().item()}
+    for name, b in baseline.items():
+        expected = (moved * (1 - moved)) ** 2 * ((1 - b) ** 2 / p + b**2 / (1 - p) - 1)
+        assert found[name] == pytest.approx(expected, rel=0.08)
+    assert found["the best constant"] < 1e-9
+
+
+def test_the_contrast_by_hand(tiny):
+    chat, theirs = Chat(tiny), oracle(tiny)
+    prompt, answers = chat.prompt(Problem("1 + 1?", "")), [[10, 11, 12], [10, 13], [20, 21], [10, 11, 22, 23]]
+    logp = [oracle_logp(theirs, prompt.ids, answer).detach() for answer in answers]
+    g = Graded(prompt, Group(prompt.ids, answers, logp, logp, [True] * 4), [], [1.0, 0.0, 0.0, 0.0])
+    method = replace(_Task(_all_settings(flags(tiny, "unused"))).method, bicc=False, rcc=False)
+    batch = Batch([g], method, chat, model := load_model(tiny, CPU), None)
+    e, at = forms._contrast(batch, chat, model), prompt.question_end
+    words = [chat.encode(text) for text in forms.bicc._LATER_WORDS["after_question"]]
+    right, *wrong = (
+        oracle_logp(theirs, prompt.ids[:at] + words[0] + answers[i] + words[1] + prompt.ids[at:], answers[1])
+        for i in (0, 2, 3)
+    )
+    assert torch.allclose(e[1, :2], right - torch.stack(wrong).exp().mean(0).log(), atol=1e-4)
+    assert not e[0].any()  # the only right answer is not its own hint
+    assert (forms._parting(batch, e) * batch.mask).tolist() == [[1, 1, 1, 0], [1, 1, 0, 0], [1, 0, 0, 0], [1, 1, 1, 0]]
+    assert all((form(batch, e) >= 0).all() for form in forms._FORMS.values())
+
+
+def test_a_measurement_resumes_extends_and_keeps_to_its_folder(tiny, tmp_path):
+    def measure(out, count, *more):
+        common = f"--common=--model={tiny} --reward={ROOT}/tests/rewards.py:coin --max_new_tokens=4 --group_size=4"
+        gradient.main(
+            [common, "--samples=8", "--arms=parting", f"--problems={count}", f"--out_dir={tmp_path / out}", *more]
+        )
+        return (tmp_path / out / "cosines.json").read_text()
+
+    assert measure("parts", 4) != measure("parts", 5) == measure("whole", 5)
+    for (out, more), message in {("parts", "--groups=3"): "another groups", (".", "--groups=2"): "other files"}.items():
+        with pytest.raises(SystemExit, match=message):
+            measure(out, 5, more)
+    with pytest.raises(SystemExit, match="--arms has 'bicc'"):
+        measure("new", 5, "--arms=bicc")
+
+
+def test_with_no_update_between_them_delta_against_the_old_policy_corrects_nothing(tiny, tmp_path):
+    train.main(words := flags(tiny, tmp_path / "run", max_new_tokens=4, lr=0.01))
+    policies = (f"--{name}={tmp_path}/run/checkpoints/step-000002" for name in ("old", "new"))
+    baselines.main([f"--common={' '.join(words)}", *policies, "--problems=4", "--samples=8", f"--out_dir={tmp_path}/b"])
+    found = json.loads((tmp_path / "b/baselines.json").read_text())["baselines"]
+    for kind, pool in product(("mean", "sum"), ("per group", "pooled")):
+        old, ref = (abs(found[f"RCC, {kind} δ against π_{name}, {pool}"]["variance"][0]) for name in ("old", "ref"))
+        assert old < 0.001 < ref
