@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: train test lint
 
 train: .venv/.requirements
-	$(BIN)/python train.py $(ARGS)
+	$(BIN)/python train.py $(or $(ARGS),config/equations.py)
 
 test: .venv/.requirements-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

@@ -46,7 +46,8 @@ def launcher(ranks: int) -> list[str]:
 
 
 def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subprocess.Popen[bytes]:
-    command = [*launcher(ranks), str(_TRAIN), *flags, f"--out_dir={folder}"]
+    """Flags that begin with -m and a module run that in place of train.py."""
+    command = [*launcher(ranks), *[str(_TRAIN)] * ("-m" not in flags[:1]), *flags, f"--out_dir={folder}"]
     print(f"== {folder}", flush=True)
     if jobs == 1:  # torchrun's own 30 s are less than a step. Before torch 2.12, the flag for this would be an error.
         return subprocess.Popen(command, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600", **os.environ})

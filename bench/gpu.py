@@ -182,7 +182,7 @@ def _bandwidth() -> float:
 
 
 def _rank_of(presets: str, ranks: int, whole: bool, folder: Path) -> None:
-    """One rank at Qwen3-4B's shape: its speed, and its peaks beside the estimate. A `whole` rollout has real lengths."""
+    """One rank at Qwen3-4B's shape: its speed, and its peaks beside the estimate. `whole` uses real lengths."""
     rate, rank = _bandwidth(), _Rank(_QWEN, f"{presets} --max_new_tokens={_LIMIT}", ranks, _DEVICE)
     _, *estimated, _ = rank.plan(_device_gb(_DEVICE)).estimate()
     short = [min(64, _LIMIT)] * rank.answers

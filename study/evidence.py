@@ -20,7 +20,7 @@ _SHOWN = ["grpo", "before_question/paper", "after_question/paper", "after_prompt
 
 def _measurements(tasks: Path) -> dict[str, tuple[str, list[str]]]:
     """train.py's flags on top of config/equations.py, and gradient.py's own."""
-    own = ["--problems=16", "--samples=64", "--arms=" + ",".join([*gradient._BICC, "rlcsd", "parting"])]
+    own = ["--samples=64", "--arms=" + ",".join([*gradient._BICC, "rlcsd", "parting"])]
     products, long, worked = (
         shlex.quote(f"--data={tasks}/{name}.jsonl") for name in ("products", "long-products", "worked")
     )
@@ -33,12 +33,12 @@ def _measurements(tasks: Path) -> dict[str, tuple[str, list[str]]]:
     }
 
 
-def _measure(root: Path) -> None:
+def _measure(root: Path, dtype: str) -> None:
     folder = root / "gradients"
     _write_harder(root / "tasks")
     for name, (flags, own) in _measurements(root / "tasks").items():
         print(f"== {folder / name}", flush=True)
-        gradient.main([f"--common=config/equations.py {flags}", *own, f"--out_dir={folder / name}"])
+        gradient.main([f"--common=config/equations.py --dtype={dtype} {flags}", *own, f"--out_dir={folder / name}"])
     if not (folder / "baselines/baselines.json").is_file():
         # π_θ is two updates past π_old, and twenty-two past π_ref.
         flags, run = "config/equations.py --bicc=false --minibatches=2", folder / "off-policy"

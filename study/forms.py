@@ -6,13 +6,13 @@ Each gives every token a multiple of its answer's GRPO advantage, (N, L), which 
 import math
 from collections import Counter
 from collections.abc import Callable
-from os.path import commonprefix
 
 import torch
 from torch import Tensor
 
 import bicc
 from chat import Chat
+from examples import parting
 from model import Decoder
 from passes import micro_batches
 from update import Batch
@@ -58,17 +58,6 @@ def _agreement(batch: Batch, e: Tensor) -> Tensor:
     return 2 * (e * batch.advantages.view(-1, 1).sign()).sigmoid()
 
 
-def _parting(batch: Batch, e: Tensor) -> Tensor:
-    """No advantage after the token at which an answer has parted from all of the other side: nothing is compared."""
-    credit = torch.ones_like(e)
-    for row in batch.rows:
-        g, own = batch.groups[row // batch.size], row % batch.size
-        opposite = [answer for answer, side in zip(g.group.answers, g.right, strict=True) if side != g.right[own]]
-        if opposite:
-            credit[row, 1 + max(len(commonprefix([batch.answers[row], other])) for other in opposite) :] = 0
-    return credit
-
-
 def _likelihood(batch: Batch, e: Tensor) -> Tensor:
     """Each side keeps its total weight, and shares it among its distinct answers by their probability, not count."""
     credit, logp = torch.ones_like(e), batch.sampled.sum(1)
@@ -84,7 +73,7 @@ def _likelihood(batch: Batch, e: Tensor) -> Tensor:
 _FORMS: dict[str, Callable[[Batch, Tensor], Tensor]] = {
     "rlcsd": _rlcsd,
     "agreement": _agreement,
-    "parting": _parting,
+    "parting": lambda batch, e: parting._credit(batch),
     "likelihood": _likelihood,
 }
 _HINTED = {"rlcsd", "agreement"}  # these read e

@@ -30,6 +30,7 @@ _OUR_ABLATIONS = {
 }
 CONTRASTS = {  # beyond each arm's difference from its baseline
     "RCC's covariance alone: rcc − control": {"rcc": 1, "control": -1},
+    "RCC's covariance alone, off-policy: rcc − rcc-control": {"rcc": 1, "rcc-control": -1},
     "the same question's answers against another's: bicc − bicc-unrelated": {"bicc": 1, "bicc-unrelated": -1},
     "BiCC's gain at G = 8 − at G = 2": {"bicc": 1, "grpo": -1, "bicc-G2": -1, "grpo-G2": 1},
     "40% context − 20%": {"bicc": 1, "bicc-share20": -1},
@@ -37,6 +38,7 @@ CONTRASTS = {  # beyond each arm's difference from its baseline
 }
 # Evaluation draws from the very policy that is trained: temperature 1, and no top-p.
 _ON_CPU = "--instruction= --strict=false --warmup_steps=2 --save_every=0 --eval_temperature=1 --eval_top_p=1"
+_RECIPES = {"grpo-parting": ["-m", "examples.parting"]}  # what runs these arms, in place of train.py
 
 
 def baseline(arm: str) -> str:
@@ -51,7 +53,7 @@ class Part:
     arms: dict[str, str]
     seeds: range
     variance_every: int  # in the arms rcc and both
-    built_in: bool = False  # one of the two small tasks, and not a preset's
+    built_in: bool = False  # on one of the two small tasks, and not a preset's
     rates: tuple[float, ...] = ()  # with none, the preset's own is used
     searched: tuple[str, ...] = ()  # arms that try each rate. Another arm x-y takes x's rate, or else the first's.
     validation: list[str] = field(default_factory=list)  # flags that score the search
@@ -75,6 +77,24 @@ def equations(root: Path) -> Part:
     common, validation = _task(root / "tasks/equations", flags)
     arms = _MAIN | {"both_at_grpo_lr": _BOTH, "bicc-unrelated": _OUR_ABLATIONS["bicc-unrelated"]}
     return Part("equations", common, arms, range(5), 10, True, (3e-6, 1e-5, 3e-5), tuple(_MAIN), validation)
+
+
+def _training(root: Path) -> Part:
+    """The same task with one dual clip in all arms: BiCC in each place, RCC off-policy, and the paper's preset."""
+    old, twice = equations(root), f"{_RCC} --minibatches=2"
+    arms = {
+        "grpo": _GRPO,
+        "bicc-before_question": f"{_BICC} --context_place=before_question",
+        "bicc": f"{_BICC} --context_place=after_question",
+        "bicc-after_prompt": f"{_BICC} --context_place=after_prompt",
+        "rcc": twice,
+        "rcc-control": f"{twice} --rcc_delta=zero",
+        "both": "config/paper.py",
+        "grpo-parting": _GRPO,
+    }
+    common, rates = [*old.common, "--dual_clip=10", "--dual_clip_always=true"], (1e-6, 3e-6, 1e-5)
+    searched, validation = ("grpo", "bicc", "rcc", "both"), [*old.validation, "--eval_samples=2"]
+    return Part("training", common, arms, range(20), 0, True, rates, searched, validation)
 
 
 def chains(root: Path) -> Part:

@@ -17,14 +17,16 @@ from checkpoint import write_json
 from configurator import InputError
 from launch import checked_settings, train_all
 from pretrained import read_json
+from ranks import _Dtype
 from runfolder import read_log
 from study import evidence, plan, report
 from study.diagnose import diagnose
 from study.pretrain import pretrain
 from study.tasks import write_tasks
 
-parts: str = "gradients,equations,chains"  # comma-separated: these three, or presets to run the paper's tables with
-seeds: int = 0  # how many; 0 is 5 for equations, 3 for chains and 1 for a preset
+parts: str = "gradients,training,chains"  # comma-separated: these, equations, or presets for the paper's tables
+seeds: int = 0  # how many; 0 is 20 for training, 5 for equations, 3 for chains and 1 for a preset
+dtype: _Dtype = "auto"  # for gradients. On a CPU that has bfloat16, that halves their time.
 ranks: int = 1  # processes of each run
 jobs: int = 1  # runs side by side, which share the CPU's cores
 report_only: bool = False  # train nothing, and report on the runs that have finished
@@ -43,12 +45,14 @@ def _search(part: plan.Part, root: Path) -> dict[str, float]:
     _train(part, {f: part.flags(arm, plan.SEARCH_SEED, rate, search=True) for (arm, rate), f in folders.items()})
     scores = {key: read_log(f / "metrics.jsonl")[-1]["eval/validation/pass@1"] for key, f in folders.items()}
     best = {arm: max((scores[arm, rate], rate) for rate in part.rates)[1] for arm in part.searched}
+    for arm in (arm for arm in best if best[arm] in (min(part.rates), max(part.rates))):
+        print(f"warning: {arm}'s best rate, {best[arm]}, is at the edge of the search; add one in study/plan.py")
     return {arm: best.get(arm.partition("-")[0], best[part.searched[0]]) for arm in part.arms} if best else {}
 
 
 def _planned(root: Path) -> list[plan.Part]:
     """The parts, with every arm's settings checked before any run starts."""
-    own = {"equations": plan.equations, "chains": plan.chains}
+    own = {"training": plan._training, "equations": plan.equations, "chains": plan.chains}
     names = [name for name in map(str.strip, parts.split(",")) if name != "gradients"]
     planned = [own[name](root) if name in own else plan.paper(name) for name in names]
     if len({part.name for part in planned}) < len(planned):
@@ -57,7 +61,7 @@ def _planned(root: Path) -> list[plan.Part]:
         try:
             arms = [checked_settings(part.flags(arm, 0, None)) for arm in part.arms]
         except ValueError as error:
-            raise InputError(f"--parts takes gradients, equations, chains and presets: {error}") from None
+            raise InputError(f"--parts takes gradients, training, equations, chains and presets: {error}") from None
         if not arms[0].get("eval_data") or arms[0].get("eval_every") == 0:
             raise InputError(f"the preset {part.name} needs eval_data and eval_every, or there is nothing to compare")
     return [replace(part, seeds=range(seeds)) if seeds else part for part in planned]
@@ -71,12 +75,12 @@ def _measure(part: plan.Part, root: Path) -> None:
         pretrain(root / plan.SMALL_MODEL)
     rates = _search(part, folder)
     runs = {
-        folder / arm / f"seed{seed}": part.flags(arm, seed, rates.get(arm))
+        folder / arm / f"seed{seed}": [*plan._RECIPES.get(arm, []), *part.flags(arm, seed, rates.get(arm))]
         for seed in part.seeds  # seeds first, so a study cut short still has whole pairs
         for arm in part.arms
     }
     _train(part, runs)
-    if part.built_in:
+    if part.built_in and part.name != "training":
         config = read_json(folder / "grpo/seed0/config.json")
         problems = root / "tasks" / part.name / "validation.jsonl"
         write_json(folder / "diagnosis.json", {"rows": diagnose(config["model"], problems, config["max_new_tokens"])})
@@ -106,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         planned = _planned(root := Path(out_dir))
         if "gradients" in map(str.strip, parts.split(",")):
             if not report_only:
-                evidence._measure(root)
+                evidence._measure(root, dtype)
             if text := evidence._report(root / "gradients"):
                 (root / "gradients/tables.md").write_text(text, encoding="utf-8")
                 print(f"\n{text}\nwritten to {root / 'gradients'}")
