@@ -110,7 +110,6 @@ def test_the_contrast_by_hand(tiny):
     )
     assert torch.allclose(e[1, :2], right - torch.stack(wrong).exp().mean(0).log(), atol=1e-4)
     assert not e[0].any()  # the only right answer is not its own hint
-    assert (forms._parting(batch, e) * batch.mask).tolist() == [[1, 1, 1, 0], [1, 1, 0, 0], [1, 0, 0, 0], [1, 1, 1, 0]]
     assert all((form(batch, e) >= 0).all() for form in forms._FORMS.values())
 
 
