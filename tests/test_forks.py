@@ -183,7 +183,7 @@ EDITS = {
     "attention written out": (
         [
             ("model.py", SDPA, "k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)\n        " + SDPA),
-            ("model.py", SDPA, "return (q @ k.mT / 8**0.5).tanh().masked_fill(~mask, -1e9).softmax(3) @ v"),
+            ("model.py", SDPA, "return (q @ k.mT / 8**0.5).tanh().masked_fill(k_pos > q_pos, -1e9).softmax(3) @ v"),
         ],
         on_scores(lambda s, *_: s.tanh()),
     ),
