@@ -26,7 +26,7 @@ _Key = tuple[str, str, str]  # what makes a row distinct: question, history, oth
 _Messages = tuple[dict[str, str], ...]
 
 _BUILT_IN = ("arithmetic", "arithmetic-validation", "equations", "equations-validation")
-_SOLVED = (  # `equations` is `arithmetic` after these turns, which fix the answer's form
+_SOLVED: tuple[dict[str, str], ...] = (  # `equations` is `arithmetic` after these turns, which fix the answer's form
     {"role": "system", "content": "You are a calculator."},
     {"role": "user", "content": "What is 7 + 5?"},
     {"role": "assistant", "content": "7 + 5 = 12"},

@@ -88,7 +88,8 @@ def _merge_for_good(model: Decoder) -> None:
 
 def _export_adapter(model: Decoder, base_name: str, folder: Path) -> None:
     """A folder that peft loads onto the model `base_name`."""
-    tensors, targets, rank = {}, set(), 0
+    tensors: dict[str, Tensor] = {}
+    targets, rank = set(), 0
     for layer in _adapters(model).values():
         rank = layer.B.shape[1]
         for name, A, B in zip(layer.rows, layer.A.split(rank), layer.B.split([*layer.rows.values()]), strict=True):

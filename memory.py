@@ -165,7 +165,7 @@ class _Plan:
         harmless |= {"dtype": half} if self.cuda and self.dtype == "float32" else {}
         harmless = {name: value for name, value in harmless.items() if getattr(self, name) != value}
         subsets = [dict(some) for n in range(len(harmless) + 1) for some in combinations(harmless.items(), n)]
-        lora = {"lora_rank": min(self.lora_rank or 16, 16)}
+        lora: dict[str, Any] = {"lora_rank": min(self.lora_rank or 16, 16)}
         shorter = [lora | {"max_new_tokens": self.max_new_tokens >> n} for n in (1, 2, 3) if self.max_new_tokens >> n]
         tried = (some | more for more in ({}, lora, *shorter) for some in subsets)
         found = next((changes for changes in tried if replace(self, **changes).fits()), {})

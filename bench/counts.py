@@ -66,7 +66,7 @@ class _Ledger(TorchDispatchMode):
         self.live -= self._sizes.pop(key)
 
     def resize(self, storage: Any, size: int) -> None:
-        torch._C.StorageBase.resize_(storage, size)
+        torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
         self._note(storage)
 
     def move(self, weight: Tensor, device: torch.device | None) -> None:

@@ -36,5 +36,5 @@ class _Parting(Batch):
 
 
 if __name__ == "__main__":
-    train.Batch = _Parting  # type: ignore[misc]
+    train.Batch = _Parting  # type: ignore[assignment, misc]
     train.main(["--bicc=false", "--rcc=false", *sys.argv[1:]])

@@ -102,7 +102,7 @@ def _measure(task: _Task) -> tuple[_Pools, dict[str, float]]:
         pool = torch.stack([gradients[tuple(answer)] for answer in g.group.answers])
         products.append(pool @ pool.T)
     deltas = {
-        f"{kind} δ against π_{name}": rcc.confidence(logp, against, batch.mask, kind).view(-1, samples).cpu()  # type: ignore[arg-type]
+        f"{kind} δ against π_{name}": rcc.confidence(logp, against, batch.mask, kind).view(-1, samples).cpu()
         for name, against in (("ref", batch.ref_logp), ("old", batch.sampled))
         for kind in ("mean", "sum")
     }

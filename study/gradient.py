@@ -61,7 +61,7 @@ def _arm_gradients(task: _Task, model: Decoder, project: _Projection, g: Graded,
     batch, total = Batch([g], m, task.chat, model, None), {name: torch.zeros(_WIDTH) for name in names}
     weights = bicc.token_weights(m.algo, batch.mask, batch.size, int(batch.mask.sum()), m.max_new_tokens)
     e = _contrast(batch, task.chat, model) if _HINTED & set(names) else torch.zeros_like(weights)
-    conditioned = defaultdict(lambda: torch.zeros_like(weights))  # log π(o | q, O∓) in each place
+    conditioned: dict[str, Tensor] = defaultdict(lambda: torch.zeros_like(weights))  # log π(o | q, O∓) in each place
 
     def run(place: str, prefixes: list[list[int]], forms: dict[str, Any]) -> None:
         for rows in batch._split(batch.rows, prefixes):
@@ -95,10 +95,9 @@ def _measure(task: _Task, folder: Path, names: list[str]) -> list[Path]:
     # All sampling comes first, since the projection's adapters would be merged for each call.
     size, drawn = task.settings["group_size"], {}
     for file, place in tqdm([pair for pair in zip(files, places, strict=True) if pair[0] not in done], "sampling"):
-        prompt, keys = task.prompt(place), [(place, 1 + k) for k in range(groups)]
-        drawn[file] = task.draw(model, [prompt], [(place, 0)], samples) + task.draw(
-            model, [prompt] * groups, keys, size
-        )
+        prompt = task.prompt(place)
+        drawn[file] = task.draw(model, [prompt], [(place, 0)], samples)
+        drawn[file] += task.draw(model, [prompt] * groups, [(place, 1 + k) for k in range(groups)], size)
     project = _Projection(model)
     for file, (large, *small) in tqdm(drawn.items(), "gradients"):
         found = [_arm_gradients(task, model, project, g, names) for g in small]

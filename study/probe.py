@@ -57,9 +57,8 @@ class _Projection:
             layer.A.requires_grad_(False).copy_(torch.randn(layer.A.shape, generator=rng))
             layer.scale = _RANK**-0.5
         self._weights = [layer.B for layer in layers]
-        self._signs = (2 * torch.randint(2, [sum(B.numel() for B in self._weights)], generator=rng) - 1).to(
-            model.device
-        )
+        size = sum(B.numel() for B in self._weights)
+        self._signs = (2 * torch.randint(2, [size], generator=rng) - 1).to(model.device)
 
     def __call__(self, value: Tensor) -> Tensor:
         """The gradient of a number. Its graph stays, so that one forward pass serves many."""
