@@ -188,7 +188,9 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
                 if name not in parameters:
                     raise InputError(f"{folder} holds {name}, which this model lacks; it is from another fork")
                 if kind == "weight":
-                    parameters[name].copy_(file.get_tensor(key))._resumed = True  # type: ignore[attr-defined]
+                    parameters[name].copy_(file.get_tensor(key))
+                    if optimizer:  # a resume, and not a --model, which is loaded again each time
+                        parameters[name]._resumed = True  # type: ignore[attr-defined]
                 elif local and name in own:  # fused AdamW wants even its step count on the parameter's device
                     value = file.get_tensor(key).to(own[name].device, copy=True)
                     local.state[own[name]][kind.removesuffix(_NUMBER)] = value.item() if _NUMBER in kind else value

@@ -86,7 +86,7 @@ def _merge_for_good(model: Decoder) -> None:
         model.set_submodule(name, layer.base)
 
 
-def _export_adapter(model: Decoder, base_name: str, folder: Path) -> None:
+def _export_adapter(model: Decoder, base_name: str | None, folder: Path) -> None:
     """A folder that peft loads onto the model `base_name`."""
     tensors: dict[str, Tensor] = {}
     targets, rank = set(), 0

@@ -33,10 +33,11 @@ def tune_allocator(device: str = "auto") -> None:
 
 
 def _cache_bytes(cache_gb: float | None, gpu: torch.device | None) -> float:
-    if cache_gb or not gpu:
+    if not gpu:
         return (cache_gb or 1) * 1e9
     free, total = torch.cuda.mem_get_info(gpu)
-    return free + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu) - (1 - _USABLE) * total
+    free += torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return min(free - (1 - _USABLE) * total, 1e9 * cache_gb if cache_gb else free)
 
 
 def _slot_bytes(c: Config, length: int, itemsize: int, cuda: bool) -> int:
@@ -135,7 +136,7 @@ class _Plan:
         prefill = 3 * _slot_bytes(c, min(max(1024, self.prompt_tokens), answers * self.prompt_tokens), b, False)
         sampling = held - reference * cuda + copies
         free = min(_USABLE * 1e9 * self.memory_gb, 1e9 * self.memory_gb - prefill) - sampling
-        bound = 1e9 * self.cache_gb if self.cache_gb else free if cuda else 1e9
+        bound = min(free, 1e9 * (self.cache_gb or self.memory_gb)) if cuda else 1e9 * (self.cache_gb or 1)
         rows = max(1, min(answers, int(bound // slot)))
         sampling = max(sampling + rows * slot + prefill, held + 4 * trained * (self.ranks > 1))  # or DDP's buckets
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from configurator import InputError
 from datafiles import _hub_errors
-from lora import _adapters, _Layout
+from lora import _adapters, _Layout, _rounded_at_random
 from model import Config, Decoder
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "phi3": "Phi3"}
@@ -253,10 +253,12 @@ def load_model(
     trainable: bool = True,
     own_head: bool = True,
     dtype: str = "auto",
+    merged_lora: bool = False,
 ) -> Decoder:
     """A trainable model has fp32 master weights; a frozen one has its matrices in the compute dtype.
 
-    Without `own_head`, a config's "tied" holds even beside a stored head that differs.
+    Without `own_head`, a config's "tied" holds even beside a stored head that differs. With `merged_lora`, fp32
+    weights are rounded to half precision as that run's sampler rounded them, which keeps their small updates.
     """
     config = read_config(folder, length)
     config = replace(config, tied=config.tied and not (own_head and _has_own_head(folder)))
@@ -284,7 +286,8 @@ def load_model(
                         raise InputError(
                             f"{path}: {name} of shape {tuple(tensor.shape)} does not fit config.json, or model.py"
                         )
-                    missing.pop(name).copy_(tensor)
+                    weight = missing.pop(name)
+                    weight.copy_(_rounded_at_random(tensor.float(), weight.dtype) if merged_lora else tensor)
         except SafetensorError as error:
             raise InputError(f"{path} is damaged: {error}") from None
     if lacking := [name for name in missing if name not in added]:

@@ -424,6 +424,9 @@ class Run(ExitStack):
         self.ranks.first(lambda: folder.export(self._decoder, self._source, folder.model, {"step": step}))
         if self._s.lora_rank:
             base = str(self._source.resolve()) if Path(self._s.model).is_dir() else self._s.model
+            if self._origin.checkpoints:  # peft cannot load those, and the folder under them has other weights
+                base = None
+                self.ranks.say(f"adapter/ needs its base: python eval.py --model={self._s.model} --export=FOLDER")
             self.ranks.first(lambda: folder.export_adapter(self._decoder, base, {"step": step}))
         self.ranks.first(lambda: folder.finish(step, folder.exported(folder.best) if self._s.validation else {}))
 

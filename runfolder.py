@@ -17,7 +17,7 @@ import torch
 
 from checkpoint import FORMAT, _verified_format, atomic, checksum, load, write_json
 from configurator import InputError
-from lora import _add_adapters, _export_adapter, _merge_for_good
+from lora import _adapters, _add_adapters, _export_adapter, _merge_for_good
 from model import Decoder
 from pretrained import (
     _config_folder,
@@ -97,7 +97,8 @@ class _Origin:
         return [folder / "manifest.json" for folder in self.checkpoints[-1:]] or weight_files(self.source)
 
     def load(self, device: torch.device, length: int = 0, trainable: bool = True, dtype: str = "auto") -> Decoder:
-        model = load_model(self.source, device, length, trainable, self.own_head, dtype)
+        merged = (self.source / _MARK).is_file() and "merged_lora" in read_json(self.source / _MARK)
+        model = load_model(self.source, device, length, trainable, self.own_head, dtype, merged)
         for folder in self.checkpoints:
             if self._ranks[folder]:
                 _add_adapters(model, _lora_layout(model, _is_fused(self.source)), self._ranks[folder])
@@ -184,9 +185,10 @@ class RunFolder(ExitStack):
             raise InputError(f"{foreign[0]} is not from this run, or was edited, and would be replaced; move it away")
 
     def export(self, model: Decoder, source: Path, folder: Path, mark: dict[str, Any]) -> None:
+        mark = mark | ({"merged_lora": True} if _adapters(model) else {})
         self._write(folder, mark, lambda partial: export_model(model, source, partial))
 
-    def export_adapter(self, model: Decoder, base_name: str, mark: dict[str, Any]) -> None:
+    def export_adapter(self, model: Decoder, base_name: str | None, mark: dict[str, Any]) -> None:
         self._write(self.adapter, mark, lambda partial: _export_adapter(model, base_name, partial))
 
     def _write(self, folder: Path, mark: dict[str, Any], write: Callable[[Path], None]) -> None:

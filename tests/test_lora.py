@@ -111,6 +111,27 @@ def test_the_merged_model_the_adapter_and_the_checkpoint_are_one_model(tiny, tra
     assert len(load_file(tmp_path / "checkpoints/step-000001/rank-0.safetensors")) == 4 * 14
 
 
+def test_a_small_merged_update_survives_loading_in_half_precision(tiny, tmp_path):
+    train.main(flags(tiny, tmp_path, lora_rank=2, max_steps=1, dtype="bfloat16", lr=1e-5))
+    start, whole, loaded = (
+        torch.cat([p.flatten().float() for p in _Origin(str(folder)).load(CPU, 0, False, dtype).blocks.parameters()])
+        for folder, dtype in ((tiny, "bfloat16"), (tmp_path / "model", "float32"), (tmp_path / "model", "bfloat16"))
+    )
+    assert 0.85 < (loaded - start) @ (whole - start) / (whole - start).square().sum() < 1.15
+
+
+def test_adapters_on_a_checkpoint_save_no_base_and_name_no_wrong_one(tiny, tmp_path, capsys):
+    train.main(flags(tiny, tmp_path / "full", save_every=1))
+    train.main(flags(tmp_path / "full/checkpoints/step-000001", tmp_path / "out", lora_rank=2, max_steps=1))
+    names = load_file(tmp_path / "out/checkpoints/step-000001/rank-0.safetensors")
+    assert {name.split("/")[0][-2:] for name in names} == {".A", ".B"}
+    assert json.loads((tmp_path / "out/adapter/adapter_config.json").read_text())["base_model_name_or_path"] is None
+    assert "--export" in capsys.readouterr().out
+    evaluation.main([f"--model={tmp_path}/full/checkpoints/step-000001", f"--export={tmp_path}/base"])
+    theirs, ids = PeftModel.from_pretrained(oracle(tmp_path / "base"), tmp_path / "out/adapter"), torch.tensor([IDS])
+    assert relative_error(theirs(ids).logits, oracle(tmp_path / "out/model")(ids).logits) < 1e-5
+
+
 def test_adapters_are_not_put_on_a_base_that_has_changed(tiny, tmp_path):
     base = shutil.copytree(tiny, tmp_path / "base")
     train.main(flags(base, tmp_path / "out", lora_rank=2, max_steps=1))

@@ -4,12 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from tiny import flags
 
 import train
 from bench import counts
 from bench.footprint import SHAPES
-from memory import _Plan
+from memory import _cache_bytes, _Plan
 from pretrained import _parse_config
 
 QWEN = _parse_config(SHAPES["4B"], 0)
@@ -73,3 +74,11 @@ def test_the_estimate_is_near_a_count_of_the_real_tensors(presets, ranks):
 
 def test_a_rollout_reads_little_more_cache_than_it_needs():
     assert 1 <= counts._cache_read(QWEN, "qwen3_4b paper", 4, limit=400) < 1.1
+
+
+@pytest.mark.parametrize("cache_gb, expected", [(None, 7.6), (2, 2), (16, 7.6)])
+def test_on_a_gpu_the_cache_takes_no_more_than_is_free(monkeypatch, cache_gb, expected):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (9e9, 24e9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 13e9)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 12e9)
+    assert _cache_bytes(cache_gb, torch.device("cuda")) == pytest.approx(1e9 * expected)
