@@ -51,15 +51,18 @@ class _Pools:
 def _advantages(pools: _Pools, drawn: Tensor, step: int) -> dict[str, Tensor]:
     """Under each baseline, for groups (R, n, G) of places in the pools. A pooled covariance spans `step` groups."""
     own = torch.arange(len(pools.rewards))[:, None], drawn
-    r, squares = pools.rewards[own], pools.products.diagonal(dim1=1, dim2=2)
+    r, K = pools.rewards[own], pools.products
     found = {"the group's mean": rcc.centred_advantages(r)}
     for name, delta in pools.deltas.items():
         steps = zip(r.split(step, dim=1), delta[own].split(step, dim=1), strict=True)
         pooled = [rcc.covariance(a.flatten(1), d.flatten(1))[..., None].expand_as(a) for a, d in steps]
         found[f"RCC, {name}, per group"] = rcc.corrected_advantages(r, delta[own])
         found[f"RCC, {name}, pooled"] = rcc.corrected_advantages(r, delta[own], torch.cat(pooled, dim=1))
-    # Σ r·‖g‖² / Σ ‖g‖² has the least variance of all constants. No trainer knows it, since it takes the whole pool.
-    found["the best constant"] = r - ((pools.rewards * squares).sum(1) / squares.sum(1))[:, None]
+    # Cov(r·g, g) / Var(g) has the least variance of all constants. No trainer knows it, since it takes the whole pool.
+    # That is Σ r·‖g‖² / Σ ‖g‖² only where E g = 0, and dividing by an answer's length breaks that.
+    spread = K.diagonal(dim1=1, dim2=2) - K.mean(2)  # ⟨g, g - E g⟩
+    best = ((pools.rewards * spread).sum(1) / spread.sum(1)).where(pools.rewards.std(1) > 0, pools.rewards[:, 0])
+    found["the best constant"] = r - best[:, None]
     return found
 
 
@@ -90,20 +93,20 @@ def _measure(task: _Task) -> tuple[_Pools, dict[str, float]]:
     model, method = task.load(old), replace(task.method, bicc=False, rcc=False)
     places = list(task.open_problems(model, problems))
     groups = [task.draw(model, [task.prompt(place)], [(place, 0)], samples)[0] for place in tqdm(places, "sampling")]
-    model = task.load(task.settings["model"])
-    batch = Batch(groups, method, task.chat, model, model)
+    batch = Batch(groups, method, task.chat, model, task.load(task.settings["model"]))
+    before = batch.score(model, batch.plain, batch.members)  # in half precision, the sampler's would differ by rounding
     model = task.load(new)
     logp, project, products = batch.score(model, batch.plain, batch.members), _Projection(model), []
     for b, g in enumerate(tqdm(groups, "gradients")):
         rows, gradients = {tuple(answer): b * samples + i for i, answer in enumerate(g.group.answers)}, {}
         for answer, row in rows.items():  # g = ∇ mean_t ρ, which GRPO multiplies by A
-            rho = (batch._logp(model, batch.plain, [row]) - batch.sampled[[row]]).exp()
+            rho = (batch._logp(model, batch.plain, [row]) - before[[row]]).exp()
             gradients[answer] = project(bicc.answer_mean(rho, batch.mask[[row]]).sum())
         pool = torch.stack([gradients[tuple(answer)] for answer in g.group.answers])
         products.append(pool @ pool.T)
     deltas = {
         f"{kind} δ against π_{name}": rcc.confidence(logp, against, batch.mask, kind).view(-1, samples).cpu()
-        for name, against in (("ref", batch.ref_logp), ("old", batch.sampled))
+        for name, against in (("ref", batch.ref_logp), ("old", before))
         for kind in ("mean", "sum")
     }
     facts = {f"std of {name}": round(delta.std().item(), 4) for name, delta in deltas.items()}

@@ -33,8 +33,10 @@ def _across(x: Tensor) -> Tensor:
     return products.diagonal_scatter((products.diagonal() - same) * k / (k - 1))
 
 
-def _with_interval(values: Tensor) -> list[float]:
-    """The estimate, and the ends of its 95% percentile interval."""
+def _with_interval(values: Tensor) -> list[Any]:
+    """The estimate, and the ends of its 95% percentile interval. None where noise leaves a squared length below 0."""
+    if values[0].isnan() or values.isnan().double().mean() > 0.025:
+        return [None] * 3
     return [
         round(x, 4) for x in (values[0].item(), *values[1:].nanquantile(values.new_tensor([0.025, 0.975])).tolist())
     ]
@@ -64,5 +66,5 @@ def _cosines(truth: Tensor, arms: dict[str, Tensor], step: int) -> dict[str, Any
     return {"halves": _with_interval(halves), "arms": rows}
 
 
-def _shown(figure: list[float], form: str = ".2f") -> str:
-    return "{:{form}} ({:{form}} to {:{form}})".format(*figure, form=form)
+def _shown(figure: list[Any], form: str = ".2f") -> str:
+    return "undetermined" if None in figure else "{:{form}} ({:{form}} to {:{form}})".format(*figure, form=form)

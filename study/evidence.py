@@ -54,7 +54,9 @@ def _plot(results: dict[str, dict], path: Path) -> None:
     with plots._panels(path, 1, 2) as panels:
         for panel, kind, title in zip(panels, ("mean", "step"), ("the mean gradient", "one step's"), strict=True):
             for i, arm in enumerate(_SHOWN):
-                cosine, low, high = np.array([results[size]["arms"][arm][kind] for size in sizes]).reshape(-1, 3).T
+                cosine, low, high = (
+                    np.array([results[size]["arms"][arm][kind] for size in sizes], float).reshape(-1, 3).T
+                )
                 x = [_SIZES[size] * 1.03 ** (i - 2) for size in sizes]  # apart, so that the intervals show
                 (line,) = panel.plot(x, cosine, "o-", label=arm.replace("/paper", " (BiCC)"))
                 panel.vlines(x, low, high, color=line.get_color())

@@ -61,6 +61,7 @@ def _arm_gradients(task: _Task, model: Decoder, project: _Projection, g: Graded,
     batch, total = Batch([g], m, task.chat, model, None), {name: torch.zeros(_WIDTH) for name in names}
     weights = bicc.token_weights(m.algo, batch.mask, batch.size, int(batch.mask.sum()), m.max_new_tokens)
     e = _contrast(batch, task.chat, model) if _HINTED & set(names) else torch.zeros_like(weights)
+    old = batch.score(model, batch.plain, batch.rows)  # in half precision, the sampler's would differ by rounding
     conditioned: dict[str, Tensor] = defaultdict(lambda: torch.zeros_like(weights))  # log π(o | q, O∓) in each place
 
     def run(place: str, prefixes: list[list[int]], forms: dict[str, Any]) -> None:
@@ -69,7 +70,7 @@ def _arm_gradients(task: _Task, model: Decoder, project: _Projection, g: Graded,
             conditioned[place][rows] = logp.detach()
             for name, form in forms.items():
                 hinted = conditioned[name.partition("/")[0]][rows]
-                ratio = bicc.ratio(form, logp, logp.detach(), batch.sampled[rows], hinted.clone)
+                ratio = bicc.ratio(form, logp, logp.detach(), old[rows], hinted.clone)
                 gain, _ = bicc.surrogate(m.algo, *ratio, A, batch.mask[rows], m.clip, m.cap)
                 credit = _FORMS[name](batch, e)[rows] if name in _FORMS else 1
                 total[name] += project((weights[rows] * credit * gain).sum())
@@ -125,7 +126,7 @@ def _text(result: dict[str, Any]) -> str:
     ]
     facts = "{problems} problems: {right:.0%} right, {mixed:.0%} of groups mixed, {length:.0f} tokens an answer."
     facts = f"{facts.format(**result)} The true gradient's halves have a cosine of {_shown(result['halves'])}."
-    if not result["halves"][1] > 0.5:
+    if (result["halves"][1] or 0) <= 0.5:
         facts += "\nwarning: that is too low to trust these figures; raise --samples"
     return f"{table(rows)}\n{facts}\n"
 

@@ -75,13 +75,15 @@ class _Task:
         self.device = torch.device("cuda" if _use_gpu(s["device"]) else "cpu")
         self.method = Method(**{f.name: s[f.name] for f in fields(Method) if f.name in s})
         self._grader, problems = Grader(s["reward"], s["strict"]), load_set(s["data"], "train", s, print)
-        self.chat = Chat(_Origin(s["model"]).source, s["thinking"], s["stop"])
+        self._origin = _Origin(s["model"])
+        self.chat = Chat(self._origin.source, s["thinking"], s["stop"])
         self._problems = _training_problems(problems, self.chat, s["max_prompt_tokens"], print)
         self._crc32 = fingerprint(problems, with_rows=bool(s["reward"]))
 
     def described(self) -> dict[str, Any]:
         """What a stored measurement must share with this task."""
-        fixed = {name: value for name, value in self.settings.items() if name not in _NO_EFFECT or name == "model"}
+        fixed = {name: value for name, value in self.settings.items() if name not in _NO_EFFECT or name == "dtype"}
+        fixed["model"] = checksum(self._origin.files())
         return fixed | {"problems' text": self._crc32, "reward's code": checksum(self._grader.files)}
 
     def load(self, name: str) -> Decoder:

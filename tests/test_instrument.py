@@ -1,12 +1,13 @@
 """study/gradient.py and study/baselines.py, against closed forms and the trainer itself."""
 
 import json
+import shutil
 from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
-from tiny import CPU, ROOT, flags, oracle, oracle_logp, relative_error
+from tiny import CPU, ROOT, flags, oracle, oracle_logp, relative_error, write_model
 
 import train
 from chat import Chat
@@ -95,6 +96,22 @@ def test_the_variances_of_a_coin(p, moved):
     assert found["the best constant"] < 1e-9
 
 
+def test_no_constant_has_less_variance_than_the_best():
+    torch.manual_seed(0)
+    r, g = torch.tensor([[1.0, 0, 0, 1, 0], [1, 1, 1, 1, 1]]), torch.randn(2, 5, 3) + 2
+    g[1] = 1  # a pool of one answer
+    A = baselines._advantages(baselines._Pools(r, g @ g.mT, {}), torch.arange(5).expand(1, 2, 5), 1)
+    first, second = A["the best constant"][0]
+    variances = [((first + shift)[:, None] * g[0]).var(0).sum() for shift in (0, -0.01, 0.01)]
+    assert variances[0] < min(variances[1:]) and not second.any()
+
+
+def test_a_cosine_that_is_all_noise_is_undetermined():
+    noise = torch.eye(4)[:, None] * torch.tensor([1.0, -1.0])[:, None]
+    found = cosines._cosines(torch.ones(4, 2, 4), {"noise": noise}, 4)["arms"]["noise"]["mean"]
+    assert cosines._shown(found) == "undetermined" and json.dumps(found, allow_nan=False)
+
+
 def test_the_contrast_by_hand(tiny):
     chat, theirs = Chat(tiny), oracle(tiny)
     prompt, answers = chat.prompt(Problem("1 + 1?", "")), [[10, 11, 12], [10, 13], [20, 21], [10, 11, 22, 23]]
@@ -113,7 +130,9 @@ def test_the_contrast_by_hand(tiny):
     assert all((form(batch, e) >= 0).all() for form in forms._FORMS.values())
 
 
-def test_a_measurement_resumes_extends_and_keeps_to_its_folder(tiny, tmp_path):
+def test_a_measurement_resumes_extends_and_keeps_to_its_folder(tiny, tmp_path_factory, tmp_path):
+    tiny = shutil.copytree(tiny, tmp_path_factory.mktemp("copy") / "m")
+
     def measure(out, count, *more):
         common = f"--common=--model={tiny} --reward={ROOT}/tests/rewards.py:coin --max_new_tokens=4 --group_size=4"
         gradient.main(
@@ -127,6 +146,9 @@ def test_a_measurement_resumes_extends_and_keeps_to_its_folder(tiny, tmp_path):
             measure(out, 5, more)
     with pytest.raises(SystemExit, match="--arms has 'bicc'"):
         measure("new", 5, "--arms=bicc")
+    write_model(tiny, seed=1, tie_word_embeddings=True)
+    with pytest.raises(SystemExit, match="another model"):
+        measure("parts", 6)
 
 
 def test_with_no_update_between_them_delta_against_the_old_policy_corrects_nothing(tiny, tmp_path):

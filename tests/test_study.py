@@ -46,7 +46,14 @@ def test_pretraining_learns_and_transformers_reads_the_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "part", [plan.equations(Path()), plan.chains(Path()), plan.paper("qwen3_4b"), plan.paper("config/phi4_mini.py")]
+    "part",
+    [
+        plan.equations(Path()),
+        plan._training(Path()),
+        plan.chains(Path()),
+        plan.paper("qwen3_4b"),
+        plan.paper("config/phi4_mini.py"),
+    ],
 )
 def test_every_arm_is_valid_distinct_and_has_its_baseline(part):
     settings = {arm: checked_settings(part.flags(arm, 0, None)) for arm in part.arms}
