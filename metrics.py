@@ -73,8 +73,10 @@ class Means:
             if rows.start not in batch.rows:
                 continue
             mask, right = batch.mask[rows], torch.tensor(g.right, device=batch.mask.device)
+            A = batch.advantages[b]
+            signed = A.abs() >= 1e-5 * A.abs().max()  # at the group's mean, rounding picks A's sign
             for name, side in (("right", right), ("wrong", ~right)):
-                self.add(f"clip/{name}", seen.clipped[rows][side][mask[side]])
+                self.add(f"clip/{name}", (seen.clipped[rows] & signed[:, None])[side][mask[side]])
                 if first and m.bicc and g.mixed:
                     self.add(f"log_w/{name}", (seen.logp - batch._at_start)[rows][side][mask[side]])
             if g.mixed:
@@ -87,7 +89,7 @@ class Means:
                 rewards, delta = batch.rewards[b], batch.delta[b]
                 self.add("rcc/cov", rcc.covariance(rewards, delta))
                 self.add("rcc/gap", delta[right].mean() - delta[~right].mean())
-                self.add("rcc/flipped", batch.advantages[b] * rcc.centred_advantages(rewards) < 0)
+                self.add("rcc/flipped", signed & (A * rcc.centred_advantages(rewards) < 0))
 
 
 def sample_rows(step: int, batch: Batch, chat: Chat, count: int) -> Iterator[dict[str, Any]]:

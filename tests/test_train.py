@@ -18,7 +18,7 @@ REWARDS = f"{ROOT}/tests/rewards.py"
 
 @pytest.mark.parametrize("on", [False, True])
 def test_a_tiny_model_learns_and_reports(tiny, tmp_path, capsys, on):
-    changes = dict(max_steps=25, lr=1e-2, group_size=8, max_new_tokens=2, eval_every=10, eval_samples=16)
+    changes = dict(max_steps=25, lr=5e-3, group_size=8, max_new_tokens=2, eval_every=10, eval_samples=16)
     train.main(flags(tiny, tmp_path, reward=f"{REWARDS}:digits", bicc=on, rcc=on, **changes))
     scores = {row["step"]: row["eval/arithmetic/pass@1"] for row in log(tmp_path) if "eval/arithmetic/cut" in row}
     assert list(scores) == [0, 10, 20, 25] and scores[25] > scores[0] + 0.4

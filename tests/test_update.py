@@ -185,6 +185,17 @@ def test_noise_in_the_sampler_is_logged_and_trips_no_clip(world):
     assert logged["clip/right"] == logged["clip/wrong"] == 0 and logged["sampler_gap"] == pytest.approx(0.05, abs=1e-4)
 
 
+def test_an_answer_at_its_groups_mean_is_logged_alike_whichever_way_it_is_rounded(world):
+    groups, logged = [replace(world.groups[0], rewards=[1, 0.6, 0.1, 0.7])], []
+    for rounding in (1e-8, -1e-8):
+        batch, means = Batch(groups, METHOD, world.chat, world.ours["old"], world.ours["old"]), Means()
+        batch.advantages[0, 1] = rounding
+        means.add_update(batch, batch.backward(world.ours["old"], 4, world.tokens), first=True)
+        logged.append(means.result(Ranks()))
+    assert logged[0]["clip/right"] == logged[1]["clip/right"]
+    assert logged[0]["rcc/flipped"] == logged[1]["rcc/flipped"] == 0
+
+
 def test_in_half_precision_a_summed_delta_holds_none_of_the_samplers_rounding(world):
     model, reference = load_model(world.folder, CPU), load_model(world.folder, CPU)
     model.compute_dtype = reference.compute_dtype = torch.bfloat16
