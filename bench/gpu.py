@@ -3,7 +3,8 @@
     python -m bench.gpu [part ...]
 
 Each part has a process of its own, so that its failure hides no other. With no GPU, the same code is rehearsed on the
-CPU with a toy shape, and the figures mean nothing.
+CPU with a toy shape, and the figures mean nothing. The stand-in for a graph cannot record compiled kernels, so there
+the part `compiled` falls back to eager steps.
 """
 
 import subprocess
