@@ -20,16 +20,17 @@ _SHOWN = ["grpo", "before_question/paper", "after_question/paper", "after_prompt
 
 def _measurements(tasks: Path) -> dict[str, tuple[str, list[str]]]:
     """train.py's flags on top of config/equations.py, and gradient.py's own."""
-    own = ["--samples=64", "--arms=" + ",".join([*gradient._BICC, "rlcsd", "parting"])]
+    arms = "--arms=" + ",".join([*gradient._BICC, "rlcsd", "parting"])
+    own = ["--samples=64", arms]
     products, long, worked = (
         shlex.quote(f"--data={tasks}/{name}.jsonl") for name in ("products", "long-products", "worked")
     )
     return {
         "screen": ("--data=equations-validation --seed=100", ["--problems=32", "--arms=" + ",".join(gradient._FORMS)]),
-        "135M": ("--dual_clip=10", own),
-        "360M": (f"--dual_clip=10 {_SMOL.format('360M')} {products} --instruction=", own),
-        "1.7B": (f"--dual_clip=10 {_SMOL.format('1.7B')} {long} --instruction= --cache_gb=3", own),
-        "worked": (f"--dual_clip=10 {worked} --instruction= --max_new_tokens=72", ["--problems=10", "--samples=48"]),
+        "135M": ("--dual_clip=10", [*own, "--problems=64"]),
+        "360M": (f"--dual_clip=10 {_SMOL.format('360M')} {products} --instruction=", [*own, "--problems=16"]),
+        "1.7B": (f"--dual_clip=10 {_SMOL.format('1.7B')} {long} --instruction= --cache_gb=3", [*own, "--problems=12"]),
+        "worked": (f"--dual_clip=10 {worked} --instruction= --max_new_tokens=72", [arms, "--problems=12"]),
     }
 
 

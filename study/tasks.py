@@ -14,7 +14,7 @@ TERMS = 6  # of a chain
 _WORKED = (  # one solved example, whose answer has over 50 tokens
     {"role": "system", "content": "You are a calculator."},
     {"role": "user", "content": "Add 7, 5, 9, 4, 8, 6."},
-    {"role": "assistant", "content": "7 + 5 = 12\n12 + 9 = 21\n21 + 4 = 25\n25 + 8 = 33\n33 + 6 = 39"},
+    {"role": "assistant", "content": "7 + 5 = 12\n12 + 9 = 21\n21 + 4 = 25\n25 + 8 = 33\n33 + 6 = 39\nThe sum is 39."},
 )
 
 
