@@ -80,9 +80,9 @@ def _measure(part: plan.Part, root: Path) -> None:
         for arm in part.arms
     }
     _train(part, runs)
-    if part.built_in and part.name != "training":
+    if part.built_in:
         config = read_json(folder / "grpo/seed0/config.json")
-        problems = root / "tasks" / part.name / "validation.jsonl"
+        problems = root / "tasks" / ("chains" if part.name == "chains" else "equations") / "validation.jsonl"
         write_json(folder / "diagnosis.json", {"rows": diagnose(config["model"], problems, config["max_new_tokens"])})
 
 
