@@ -94,7 +94,7 @@ def _training(root: Path) -> Part:
     }
     common, rates = [*old.common, "--dual_clip=10", "--dual_clip_always=true"], (1e-6, 3e-6, 1e-5, 3e-5)
     searched, validation = ("grpo", "bicc", "rcc", "both"), [*old.validation, "--eval_samples=2"]
-    return Part("training", common, arms, range(20), 0, True, rates, searched, validation)
+    return Part("training", common, arms, range(8), 0, True, rates, searched, validation)
 
 
 def chains(root: Path) -> Part:

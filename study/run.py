@@ -25,7 +25,7 @@ from study.pretrain import pretrain
 from study.tasks import write_tasks
 
 parts: str = "gradients,training,chains"  # comma-separated: these, equations, or presets for the paper's tables
-seeds: int = 0  # how many; 0 is 20 for training, 5 for equations, 3 for chains and 1 for a preset
+seeds: int = 0  # how many; 0 is 8 for training, 5 for equations, 3 for chains and 1 for a preset
 dtype: _Dtype = "auto"  # for gradients. On a CPU that has bfloat16, that halves their time.
 ranks: int = 1  # processes of each run
 jobs: int = 1  # runs side by side, which share the CPU's cores
