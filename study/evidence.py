@@ -64,7 +64,7 @@ def _plot(results: dict[str, dict], path: Path) -> None:
             panel.set(xscale="log", title=title, xlabel="SmolLM2-Instruct", ylabel="cosine with the true gradient")
             panel.set_xticks([_SIZES[size] for size in sizes], sizes)
             panel.minorticks_off()
-        panels[0].legend(fontsize="small", loc="center right")
+        panels[0].legend(fontsize="small", loc="center right", bbox_to_anchor=(1, 0.6))
 
 
 def _report(folder: Path) -> str:
