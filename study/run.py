@@ -82,7 +82,7 @@ def _measure(part: plan.Part, root: Path) -> None:
     _train(part, runs)
     if part.built_in:
         config = read_json(folder / "grpo/seed0/config.json")
-        problems = root / "tasks" / ("chains" if part.name == "chains" else "equations") / "validation.jsonl"
+        problems = Path(checked_settings(part.validation)["eval_data"])
         write_json(folder / "diagnosis.json", {"rows": diagnose(config["model"], problems, config["max_new_tokens"])})
 
 
