@@ -13,7 +13,9 @@ import itertools
 import math
 import random
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal, DivisionByZero, InvalidOperation, Overflow, Underflow, localcontext
 from fractions import Fraction
@@ -123,6 +125,24 @@ def is_readable(gold: str) -> bool:
         return True
     tokens = _tokenize(gold)
     return bool(_choice(tokens)) or _agree(tokens, tokens)
+
+
+def group_answers(answers: list[str]) -> list[list[int]]:
+    """The indices of the answers, in groups of one value. Each joins the first group whose first answer is the same."""
+    groups: defaultdict[int, list[int]] = defaultdict(list)  # by their first index
+    group_of: dict[str, int] = {}
+    buckets: defaultdict[Hashable, list[int]] = defaultdict(list)  # the groups that have each key
+    variables: dict[str, int] = {}
+    for index, answer in enumerate(answers):
+        if answer not in group_of:
+            keys = _keys(answer, variables)
+            candidates = sorted({first for key in keys for first in buckets[key][:_MAX_BUCKET]})
+            group_of[answer] = next((first for first in candidates if same_answer(answer, answers[first])), index)
+            if group_of[answer] == index:
+                for key in keys:
+                    buckets[key].append(index)
+        groups[group_of[answer]].append(index)
+    return list(groups.values())
 
 
 # Extraction
@@ -1677,3 +1697,53 @@ def _is_written_integer(answer: str) -> bool:
     quantity, _ = _strip_unit(sides[-1])
     bare = [token for token in quantity if token not in _OPENERS | _CLOSERS and token not in _SCALES]
     return bool(_re(r"(?:[-+] )?\d+(?:\.0*)?").fullmatch(" ".join(bare)))
+
+
+# Keys for grouping
+
+_MAX_BUCKET = 16  # groups with one key that an answer is compared with, so that the time stays linear
+_KEY_DIGITS = Context(prec=30)  # fewer than equal irrationals share
+
+
+def _keys(answer: str, variables: dict[str, int]) -> set[Hashable]:
+    """Answers that are the same share a key: their bare spelling, their option, or the numbers in their value."""
+    if len(answer) > _MAX_CHARS:
+        return {answer.strip()}
+    tokens = _tokenize(answer)
+    bare = _re(r"[{}]|^0x0*|^0+|_[{(]*16[)}]*$").sub("", "".join(tokens).lower())
+    keys: set[Hashable] = {_TRUTH_VALUES.get(bare, bare), "".join(_options(answer)).lower() or bare}
+    if choice := _choice(tokens):
+        keys.add(choice[0].lower())
+    for variant in {tuple(tokens), tuple(_tokenize_as_list(answer)), tuple(_with_fractions(tokens))}:
+        with suppress(ValueError, ArithmeticError, StopIteration):
+            parser = _Parser(variables, _COUNTERS)
+            readings = (parser.reading(list(variant), point, domain=False) for point in range(len(_POINTS)))
+            items = _as_intervals(next(reading for reading in readings if reading is not None))
+            keys.add(_numbers_in([_converted(item) if item.name.startswith(_EQUATION) else item for item in items]))
+            keys.add(_numbers_in([_converted(item) for item in items]))
+    return keys
+
+
+def _converted(item: _Item) -> _Value:
+    """The other value by which an item can be the same: 1/4 for 25% or 1:4, and an equation's difference."""
+    if item.unit.measure == "%":
+        return _number(item.value) / _Number(Fraction(100))
+    if isinstance(item.value, _Group) and item.value.kind == ":":
+        return _number(item.value.items[0]) / _number(item.value.items[1])
+    if item.difference is not None:
+        return item.difference * item.difference  # swapping the sides changes its sign
+    return item.value
+
+
+def _numbers_in(values: Sequence[_Value | _Item]) -> frozenset[Hashable]:
+    found: set[Hashable] = set()
+    for value in values:
+        if isinstance(value, _Item):
+            value = value.value
+        if isinstance(value, _Group):
+            found |= _numbers_in(value.items)
+        elif isinstance(value, _Number):
+            found.add(tuple(_KEY_DIGITS.divide(*part.as_integer_ratio()) for part in (value.re, value.im)))
+        else:
+            found.add(value)
+    return frozenset(found)

@@ -309,10 +309,55 @@ def test_fuzzed_input_raises_nothing():
         assert is_readable(gold) in (True, False)
 
 
+def pairwise_groups(answers):
+    groups = []
+    for index, answer in enumerate(answers):
+        for group in groups:
+            if answer == answers[group[0]] or same_answer(answer, answers[group[0]]):
+                group.append(index)
+                break
+        else:
+            groups.append([index])
+    return groups
+
+
+def test_groups_are_those_of_the_pairwise_loop():
+    rng = random.Random(0)
+    listed = (Path(__file__).parent / "reward_cases.txt").read_text(encoding="utf-8").splitlines()
+    lines = [*SAME.splitlines(), *DIFFERENT.splitlines(), *(line[1:] for line in listed if line.startswith("+"))]
+    rows = [[cell.strip() for cell in line.split("¦") if "»" not in cell] for line in lines]
+    # A formula's key is its value at the first point where it has one, and these two lack one where their twins do not.
+    rows = [row for row in rows if row[0] not in (r"\frac{1}{1+e^{kx}}", r"(-1)^{n-k} \binom{n}{k}")]
+    for row in rows:
+        answers = row + [rng.choice(row), rng.choice(rng.choice(rows))]
+        rng.shuffle(answers)
+        assert reward.group_answers(answers) == pairwise_groups(answers), answers
+    assert reward.group_answers([]) == []
+
+
+@pytest.mark.parametrize(
+    "form", ["@", r"\frac{@}{1009}", r"\sqrt{@}", "x^2 + @x", "x + @y = 0", "(1, @)", r"@ \oplus 1"]
+)
+def test_grouping_compares_an_answer_only_with_those_of_its_value(form, monkeypatch):
+    compared = []
+    monkeypatch.setattr(reward, "same_answer", lambda *pair: compared.append(pair) or same_answer(*pair))
+    answers = [form.replace("@", str(n)) for n in range(2, 102)]
+    assert reward.group_answers(answers + [f"${answer}$" for answer in answers]) == [[i, i + 100] for i in range(100)]
+    assert 100 <= len(compared) <= 200
+
+
+def test_grouping_stays_linear_where_all_answers_hold_the_same_number(monkeypatch):
+    compared = []
+    monkeypatch.setattr(reward, "same_answer", lambda *pair: compared.append(pair) or same_answer(*pair))
+    answers = [f"x_{{{n}}} = 5" for n in range(80)]
+    assert reward.group_answers([*answers, "x_{79}=5"]) == [[i] for i in range(79)] + [[79, 80]]
+    assert 0 < len(compared) <= 17 * 81
+
+
 def test_public_names():
     own = {name for name, value in vars(reward).items() if getattr(value, "__module__", "") == "reward"}
     public = {name for name in own if not name.startswith("_")}
-    assert public == {"is_correct", "extract_answer", "same_answer", "is_readable", "box_content"}
+    assert public == {"is_correct", "extract_answer", "same_answer", "is_readable", "group_answers", "box_content"}
 
 
 def test_labelled_responses():
