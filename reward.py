@@ -768,8 +768,8 @@ def _sample(variable: int, point: int, whole: bool) -> _Number:
         return _Number(Fraction(order[point % len(order)]))
     numerator = size * random.Random(f"{variable} {point}").uniform(_LEAST_NUMERATOR, _DENOMINATOR)
     value = Fraction(round(numerator), _DENOMINATOR)
-    if whole:
-        value = Fraction(math.ceil(value))
+    if whole:  # never 1, at which unrelated formulas agree
+        value = Fraction(math.ceil(value) + 1)
     negative = signs[variable % len(signs)] == "-"
     return _Number(-value if negative else value)
 
@@ -1715,13 +1715,20 @@ def _keys(answer: str, variables: dict[str, int]) -> set[Hashable]:
     if choice := _choice(tokens):
         keys.add(choice[0].lower())
     for variant in {tuple(tokens), tuple(_tokenize_as_list(answer)), tuple(_with_fractions(tokens))}:
-        with suppress(ValueError, ArithmeticError, StopIteration):
-            parser = _Parser(variables, _COUNTERS)
-            readings = (parser.reading(list(variant), point, domain=False) for point in range(len(_POINTS)))
-            items = _as_intervals(next(reading for reading in readings if reading is not None))
+        with suppress(ValueError, ArithmeticError):
+            items = _as_intervals(_first_reading(list(variant), variables))
             keys.add(_numbers_in([_converted(item) if item.name.startswith(_EQUATION) else item for item in items]))
             keys.add(_numbers_in([_converted(item) for item in items]))
     return keys
+
+
+def _first_reading(tokens: list[str], variables: dict[str, int]) -> list[_Item]:
+    for counters in (_COUNTERS, ""):
+        parser = _Parser(variables, counters)
+        for point in range(len(_POINTS)):
+            if (items := parser.reading(tokens, point, domain=False)) is not None:
+                return items
+    raise ValueError("no value at any point")
 
 
 def _converted(item: _Item) -> _Value:
