@@ -12,7 +12,7 @@ test: .venv/.requirements-dev
 lint: .venv/.requirements-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py _internal bench examples study
+	$(BIN)/mypy *.py data engine harness pretrained bench examples study
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

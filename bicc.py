@@ -8,12 +8,11 @@ after the question. Ours: the default place, the wording, and how a context is t
 Per-token tensors are (N, L): N answers, padded to L tokens.
 """
 
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -275,7 +274,7 @@ def surrogate(
     return terms.where(mask, 0), clipped & mask
 
 
-def token_weights(algo: Algo, mask: Tensor, answers: int, tokens: int, max_new_tokens: int) -> Tensor:
+def token_shares(algo: Algo, mask: Tensor, answers: int, tokens: int, max_new_tokens: int) -> Tensor:
     """Each token's share of the objective, mask / normaliser. The objective is the sum of share · term.
 
     `answers` and `tokens` count the whole optimizer step, over all ranks, so any split of it adds up to the same.
@@ -301,11 +300,3 @@ def contrastive_margin(log_ratio: Tensor, right: Tensor, mask: Tensor, clip: tup
     rho_plus = answer_mean(rho.clamp(max=1 + clip[1]), mask)[right].mean()
     rho_minus = answer_mean(rho.clamp(min=1 - clip[0]), mask)[~right].mean()
     return rho_plus - rho_minus
-
-
-def __getattr__(name: str) -> Any:
-    """For programs written against earlier releases. The import waits until here, so this file can be copied alone."""
-    if name != "CLIP_RANGES":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    package = f"{__package__}._internal" if __package__ else "_internal"
-    return importlib.import_module(f"{package}.compat").ClipRanges(OBJECTIVES)

@@ -8,25 +8,27 @@ A seed gives every arm the same problems and random numbers, so differences are 
 """
 
 import glob
+import json
+import math
 import re
 import shlex
 import struct
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 import configurator
-import plots
-from _internal.arms import StoredRun, differing_settings, group_into_arms
-from _internal.figures import drawn_by_us
-from _internal.intervals import format_interval, interval, paired
-from checkpoint import write_json
 from configurator import InputError
-from launch import checked_settings, train_all
-from pretrained import read_json
-from runfolder import read_log
+from harness import plots
+from harness.files import read_log, write_json
+from harness.launch import checked_settings, train_all
+from harness.plots import drawn_by_us
+from harness.settings import LOGGING, RECORDS, SCHEDULE, SPEED_ONLY, with_defaults
 
 arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
 common: str = ""  # presets and flags of train.py for every arm
@@ -41,6 +43,13 @@ out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the 
 _Log = list[dict[str, float]]  # the lines of a metrics.jsonl
 _Logs = dict[str, dict[int, _Log]]  # by arm, and then by seed
 _UNMARKED_DASHBOARD = (1728, 816)  # the pixels of a dashboard from before plots carried our mark
+
+_NO_EFFECT = (*SPEED_ONLY, *LOGGING, "change_lr", "max_steps")  # a longer run takes the same first steps
+# These keys of config.json are not settings that tell arms apart, and nor is any whose value is a list or a dict.
+_IGNORED = (*RECORDS, "own_head", "seed", "out_dir")
+
+_CONFIDENCE = 0.95
+_SLICES = 20_000  # of the integral below
 
 
 def _parse_arms() -> dict[str, list[str]]:
@@ -118,7 +127,7 @@ def _baseline_first(folders: list[Path], earlier_results: dict[str, Any]) -> lis
 def _own_results(folder: Path) -> dict[str, Any]:
     """The folder's results.json, if this script wrote it."""
     with suppress(OSError, ValueError, AttributeError):
-        results = read_json(folder / "results.json")
+        results = json.loads((folder / "results.json").read_bytes())
         if all(result.keys() == {"step", "by_arm_and_seed"} for result in results.values()):
             return results
     return {}
@@ -245,6 +254,120 @@ def _report_on_arms(logs: _Logs) -> None:
     for key in keys:
         results[key] = _report(logs, key)
     write_json(Path(out_dir, "results.json"), results)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    seed: int
+    settings: dict[str, Any]  # all but the seed and out_dir
+
+    @classmethod
+    def read(cls, folder: Path) -> "StoredRun":
+        config = with_defaults(json.loads((folder / "config.json").read_bytes()))
+        settings = {}
+        for name, value in config.items():
+            if name not in _IGNORED and not isinstance(value, list | dict):
+                settings[name] = value
+        # Two runs that end with the same learning rate may have come to it in different ways.
+        settings["changes"] = [change for change in config.get("changes", []) if change["setting"] in SCHEDULE]
+        return cls(folder, config["seed"], settings)
+
+    @property
+    def arm_folder(self) -> Path | None:
+        """The parent of a folder such as grpo/seed0."""
+        return self.folder.parent if re.fullmatch(r"seed\d+", self.folder.name) else None
+
+    def flags(self, names: Iterable[str]) -> str:
+        return " ".join(f"--{name}={self.settings[name]}" for name in names)
+
+
+def differing_settings(runs: Collection[StoredRun]) -> list[str]:
+    """Among those that all the runs have stored, since older runs lack some."""
+    shared = set.intersection(*[set(run.settings) for run in runs])
+    differing = []
+    for name in sorted(shared):
+        values = {repr(run.settings[name]) for run in runs}
+        if len(values) > 1:
+            differing.append(name)
+    return differing
+
+
+def group_into_arms(runs: Collection[StoredRun]) -> dict[str, list[StoredRun]]:
+    """An arm's runs differ only in the seed, and in settings of speed, memory and logging."""
+    differing = differing_settings(runs)
+    groups = []
+    for group in _split_by(runs, [name for name in differing if name not in _NO_EFFECT]):
+        if _repeats_a_seed(group):  # then the speed settings are what is being compared
+            groups += _split_by(group, differing)
+        else:
+            groups.append(group)
+
+    arms: dict[str, list[StoredRun]] = {}
+    for group in groups:
+        name = (group[0].arm_folder or group[0].folder).name
+        if name in arms:
+            name = str(group[0].folder)
+        arms[name] = []
+        for run in group:
+            if _repeats_a_seed([*arms[name], run]):
+                arms[str(run.folder)] = [run]
+            else:
+                arms[name].append(run)
+    return arms
+
+
+def _split_by(runs: Iterable[StoredRun], names: list[str]) -> list[list[StoredRun]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.arm_folder, run.flags(names)].append(run)
+    return list(groups.values())
+
+
+def _repeats_a_seed(runs: list[StoredRun]) -> bool:
+    return len({run.seed for run in runs}) < len(runs)
+
+
+@cache
+def t_quantile(df: int) -> float:
+    """The t with P(|T| < t) = 0.95. With t = √df·tan(a), the angle's density is proportional to cos(a)^(df-1)."""
+    whole_area = math.sqrt(math.pi) / 2 * math.exp(math.lgamma(df / 2) - math.lgamma((df + 1) / 2))
+    remaining = _CONFIDENCE * whole_area
+    step = math.pi / 2 / _SLICES
+    angle = 0.0
+    while True:
+        area = math.cos(angle + step / 2) ** (df - 1) * step
+        if area >= remaining:
+            return math.sqrt(df) * math.tan(angle + step * remaining / area)
+        remaining -= area
+        angle += step
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    """The mean, and the half-width of its 95% Student interval (NaN for one value)."""
+    count = len(values)
+    if count < 2:
+        return fmean(values), math.nan
+    return fmean(values), t_quantile(count - 1) * stdev(values) / math.sqrt(count)
+
+
+def format_interval(values: Sequence[float], scale: float = 100, form: str = ".1f") -> str:
+    """Such as "50.0 ± 2.4". One value has no interval, and no values give an empty cell."""
+    if not values:
+        return ""
+    mean, half_width = interval([scale * value for value in values])
+    if math.isnan(half_width):
+        return format(mean, form)
+    return f"{mean:{form}} ± {half_width:{form.lstrip('+')}}"
+
+
+def paired(values: Mapping[str, Mapping[int, float]], weights: Mapping[str, int]) -> list[float]:
+    """The weighted sum of these arms, for each seed that all of them have. `values` is by arm and then by seed."""
+    seeds_of_each_arm = [set(values.get(arm, ())) for arm in weights]
+    sums = []
+    for seed in sorted(set.intersection(*seeds_of_each_arm)):
+        sums.append(sum(weight * values[arm][seed] for arm, weight in weights.items()))
+    return sums
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -4,41 +4,43 @@ python eval.py --model=out/model --data=math500,amc23 --samples=32
 python eval.py --rescore=eval.responses.jsonl --strict=false
 """
 
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
-from tqdm import tqdm
 
 import configurator
-from _internal import trained
-from _internal.checks import MAX_EVAL_SAMPLES
-from _internal.constant_rewards import ConstantRewards
-from _internal.devices import Device, Dtype
-from _internal.eval_output import check_out, responses_path, save_results
-from _internal.origin import Origin
-from _internal.responses import Record, from_record, read_responses, to_record
-from _internal.sampling import MORE_ROOM, sampling_from
-from _internal.scores import Scores, pass_at_k, summarise, table
-from _internal.sets import benchmark_prompts, verified_sets
-from _internal.speed import speed_up
-from chat import Chat, Prompt
-from checkpoint import atomic
 from configurator import InputError, short_errors
-from data import INSTRUCTION
-from grading import Grader, Response, RewardError, has_text_prompts
-from memory import out_of_memory_advice, tune_allocator
-from pretrained import export_model
-from problems import load_benchmarks
-from ranks import Ranks, joined
-from reward import extract_answer
-from rollout import Sampling, sample
-from transformers_model import Model
-
-__all__ = ["evaluate", "main", "pass_at_k", "summarise"]
+from data.files import Sources
+from data.problems import INSTRUCTION
+from engine.chat import Chat, Problem
+from engine.memory import tune_allocator
+from engine.ranks import Device, Dtype, Ranks, Report, joined
+from harness.custom_rewards import RewardError
+from harness.evaluation import (
+    REQUIRED_FIELDS,
+    Record,
+    Scores,
+    from_record,
+    grade_records,
+    read_responses,
+    sample_responses,
+    summarise,
+    table,
+    write_responses,
+)
+from harness.files import atomic, write_json
+from harness.grading import Grader, has_text_prompts
+from harness.origin import Origin
+from harness.sets import benchmark_prompts, load_benchmarks, load_run_sets, load_set, stored_validation, verified_sets
+from harness.settings import MAX_EVAL_SAMPLES, read_mark, run_settings
+from pretrained.loading import export_model, speed_up
+from rollout import MORE_ROOM, sampling_from
 
 model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id, folder, or a run's checkpoint
 as_trained: bool = False  # take the settings of the run that --model is from; flags still win
@@ -70,80 +72,26 @@ transformers_layers: bool = False  # run transformers' layers even where model.p
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU, and on a GPU what is free
 cuda_graphs: bool = True  # on a GPU, replay the decode step as a graph, once that is seen to match
 compile: bool = False  # torch.compile the blocks
-kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in native.c
+kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in engine/kernels.c
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
+Settings = dict[str, Any]
 
-def evaluate(
-    decoder: Model,
-    chat: Chat,
-    grader: Grader,
-    name: str,
-    prompts: list[Prompt],
-    samples: int,
-    sampling: Sampling,
-    seed: int,
-    ranks: Ranks,
-) -> list[Record]:
-    """Every response to one benchmark, on all ranks. The same seed draws the same random numbers for any model."""
-    records = _sample_responses(decoder, chat, name, prompts, samples, sampling, seed, ranks)
-    return _grade(records, grader, ranks)
+# A model that is scored with other values than these gets a note.
+_PROMPT_AND_REWARD = (
+    "reward",
+    "strict",
+    "max_new_tokens",
+    "instruction",
+    "thinking",
+    "system_prompt",
+    "stop",
+    "keep_stop",
+    "raw_prompts",
+)
+_SAME_NAME = (*_PROMPT_AND_REWARD, "question_template", "question_column", "answer_column", "seed")
 
-
-def _sample_responses(
-    decoder: Model,
-    chat: Chat,
-    name: str,
-    prompts: list[Prompt],
-    samples: int,
-    sampling: Sampling,
-    seed: int,
-    ranks: Ranks,
-) -> list[Record]:
-    """Each rank answers a share of the problems, and gets back the records of all of them."""
-    indices = ranks.share(len(prompts))
-    keys = [(seed, zlib.crc32(name.encode()), i) for i in indices]
-    hide_bar = None if ranks.rank == 0 else True  # with None, tqdm draws only on a terminal
-    bar = tqdm(total=len(indices) * samples, desc=name, unit="answer", leave=False, disable=hide_bar)
-    with bar, out_of_memory_advice("evaluating", "lower --cache_gb or --max_new_tokens"):
-        groups = sample(decoder, [prompts[i].ids for i in indices], keys, samples, sampling, bar.update)
-
-    own_records = []
-    for i, group in zip(indices, groups, strict=True):
-        for j, answer in enumerate(group.answers):
-            text = chat.response(prompts[i], answer)
-            completion = chat.response(prompts[i], answer, skip_special=True)
-            response = Response(prompts[i].problem, text, group.finished[j], answer, completion)
-            own_records.append(to_record(name, i, j, response))
-    records = []
-    for part in ranks.gather(own_records):
-        records += part
-    return sorted(records, key=lambda record: record["problem"])
-
-
-def _grade(records: list[Record], grader: Grader, ranks: Ranks) -> list[Record]:
-    """Each rank grades a share of the records, and gets back all of them with their verdicts.
-
-    Grading reads nothing but the records, so that saved ones can be graded again.
-    """
-    indices = ranks.share(len(records))
-    constant_rewards = ConstantRewards(grader, ranks)
-
-    def grade_share() -> dict[int, Record]:
-        scores = grader.scores([from_record(records[i]) for i in indices])
-        constant_rewards.add(scores)
-        verdicts = {}
-        for i, score in zip(indices, scores, strict=True):
-            extracted = extract_answer(records[i]["response"], grader.strict)
-            verdicts[i] = {"extracted": extracted, "reward": score.reward, "correct": score.right}
-        return verdicts
-
-    verdicts: dict[int, Record] = {}
-    for share in ranks.each(grade_share, RewardError):
-        verdicts |= share
-    if records:
-        constant_rewards.after_evaluation(records[0]["data"])
-    return [record | verdicts[i] | {"grader": grader.name} for i, record in enumerate(records)]
+_READ_LIMIT = 2**24  # bytes that are read to recognise a file, since --out may name a huge one by mistake
 
 
 def _sample_benchmarks(
@@ -152,9 +100,9 @@ def _sample_benchmarks(
     """Load the data and then the model, and yield each benchmark's name with its ungraded responses."""
     with short_errors(OSError):
         if own_sets:
-            benchmarks = trained.own_benchmarks(run, settings, ranks.say)
+            benchmarks = own_benchmarks(run, settings, ranks.say)
         else:
-            commits = trained.recorded_commits(run) if as_trained else None
+            commits = recorded_commits(run) if as_trained else None
             benchmarks = load_benchmarks(data, limit, settings, ranks.say, commits)
         origin = Origin(model, transformers_layers)
         source = origin.source
@@ -168,7 +116,7 @@ def _sample_benchmarks(
     speed_up(decoder, compile=compile, kernels=kernels)
     sampling = sampling_from(chat, settings, top_p)
     for name in prompts:
-        yield name, _sample_responses(decoder, chat, name, prompts[name], samples, sampling, seed, ranks)
+        yield name, sample_responses(decoder, chat, name, prompts[name], samples, sampling, seed, ranks)
 
 
 def _settle_format(grader: Grader, records: list[Record]) -> None:
@@ -190,8 +138,8 @@ def _score(settings: dict[str, Any], run: dict[str, Any], own_sets: bool, ranks:
     verifier = Grader("", strict)
     grader = Grader.from_settings(settings, ranks.say)
     if run and grader.is_custom:
-        grader.text_completions = trained.completion_format(run, may_read_data=as_trained)
-        grader.state.global_step = trained.step_of(model, run)  # a reward may depend on how far training has come
+        grader.text_completions = completion_format(run, may_read_data=as_trained)
+        grader.state.global_step = step_of(model, run)  # a reward may depend on how far training has come
         grader.state.max_steps = run["max_steps"]
 
     benchmarks: Iterable[tuple[str, list[Record]]]
@@ -209,7 +157,7 @@ def _score(settings: dict[str, Any], run: dict[str, Any], own_sets: bool, ranks:
             _settle_format(grader, records)
         if reward and not rescore:
             _save(results, ranks)  # if the reward fails or hangs, --rescore can finish the work
-        results[name] = _grade(records, verifier if name in verified_sets(settings) else grader, ranks)
+        results[name] = grade_records(records, verifier if name in verified_sets(settings) else grader, ranks)
         scores = _save(results, ranks)  # after each benchmark, so that a late failure loses little
 
     ranks.say(table(scores, {name: records[0]["grader"] for name, records in results.items()}))
@@ -253,14 +201,129 @@ def _check(settings: dict[str, Any], own_sets: bool) -> None:
         require("data", lambda x: x.strip(", "), "given")
 
 
+def run_of(model: str) -> Settings:
+    """The settings of the run whose model/, best/ or checkpoint this is. They are empty for any other model."""
+    folder = Path(os.path.abspath(model))
+    if not folder.is_dir():
+        return {}
+    if folder.parent.name == "checkpoints":
+        return run_settings(folder.parent.parent)
+    return run_settings(folder.parent)
+
+
+def step_of(model: str, run: Settings) -> int:
+    """The step of its run at which this model or checkpoint was saved."""
+    manifest = Path(model, "manifest.json")
+    note = json.loads(manifest.read_bytes()) if manifest.is_file() else read_mark(Path(model))
+    return note["step"] if "step" in note else run["max_steps"]
+
+
+def eval_settings(run: Settings, with_sets: bool) -> Settings:
+    """A run's settings under eval.py's names. `with_sets` adds those that choose the run's own evaluation sets."""
+    if not run or (with_sets and not (run["eval_data"] or run["validation"])):
+        raise InputError("--as_trained needs a --model in a run's folder, and --data if that run had no evaluation")
+    settings = {name: run[name] for name in _SAME_NAME if name in run}
+    for name in ("samples", "temperature", "top_p"):
+        settings[name] = run[f"eval_{name}"]
+    if with_sets:
+        settings |= {"data": run["eval_data"], "limit": run["eval_limit"], "verified": run["verified"]}
+    return settings
+
+
+def report_differences(run: Settings, settings: Settings, report: Report) -> None:
+    different = [name for name in _PROMPT_AND_REWARD if name in run and run[name] != settings[name]]
+    if different:
+        flags = " ".join(f"--{name}={run[name]!r}" for name in different)
+        report(f"note: this model was trained with {flags}; --as_trained takes its run's settings")
+
+
+def recorded_commits(run: Settings) -> Sources:
+    """With this, a data set on the hub is read at the commit that the run read."""
+    return Sources(dict(run.get("data_record", {}).get("commits", {})))
+
+
+def own_benchmarks(run: Settings, settings: Settings, report: Report) -> dict[str, list[Problem]]:
+    """The run's validation set and its evaluation sets, as eval.py's `settings` word them."""
+    try:
+        benchmarks = load_benchmarks(settings["data"], settings["limit"], settings, report, recorded_commits(run))
+    except InputError:
+        # An older run may have read a file that a new run refuses. This reads it as that run did, or raises again.
+        as_flags = {name: settings[name] for name in (*_SAME_NAME, "verified")} | {"eval_limit": settings["limit"]}
+        return load_run_sets(run | as_flags, run, report).benchmarks
+    if not run["validation"]:
+        return benchmarks
+    wording = {name: settings[name] for name in ("instruction", "system_prompt")}
+    return stored_validation(run, wording, report) | benchmarks
+
+
+def completion_format(run: Settings, may_read_data: bool) -> bool | None:
+    """Whether the run's reward got its completions as text. None if that is not known."""
+    if not run["reward"]:
+        return None
+    if "text_completions" in run:
+        return run["text_completions"]
+    if may_read_data:  # an older run did not store the format, which follows from its training data
+        with suppress(InputError, OSError):
+            return has_text_prompts(load_set(run["data"], "train", run, lambda text: None, recorded_commits(run)))
+    return None
+
+
+def responses_path(out: str) -> Path:
+    return Path(out).with_suffix(".responses.jsonl")
+
+
+def save_results(out: str, results: dict[str, list[Record]]) -> dict[str, Scores]:
+    """Write all responses, and the scores of the benchmarks that are graded. Returns those scores."""
+    write_responses(responses_path(out), results)
+    scores = {name: summarise(records) for name, records in results.items() if "correct" in records[0]}
+    write_json(Path(out), scores)
+    return scores
+
+
+def _holds_scores(file: BinaryIO) -> bool:
+    benchmarks = json.loads(file.read(_READ_LIMIT))
+    return all(scores.keys() >= {"pass@1"} for scores in benchmarks.values())
+
+
+def _holds_responses(file: BinaryIO) -> bool:
+    first_record = json.loads(file.readline(_READ_LIMIT))
+    return first_record.keys() >= set(REQUIRED_FIELDS)
+
+
+def _may_replace(path: Path, is_ours: Callable[[BinaryIO], bool]) -> bool:
+    try:
+        if not path.exists() or path.stat().st_size == 0:
+            return True
+        with path.open("rb") as file:
+            return is_ours(file)
+    except (ValueError, AttributeError, OSError):  # it is not JSON, has another shape, or cannot be read
+        return False
+
+
+def check_out(out: str, inputs: Iterable[str]) -> None:
+    """Refuse an --out that cannot be written, or that would replace an input or another program's file."""
+    scores = Path(out)
+    scores.parent.mkdir(parents=True, exist_ok=True)
+    if (scores.exists() and not scores.is_file()) or not os.access(scores.parent, os.W_OK):
+        raise InputError(f"--out={out} must be a file that can be written")
+    outputs = {scores: _holds_scores, responses_path(out): _holds_responses}
+    input_paths = {os.path.realpath(name.strip()) for name in inputs}
+    for path in map(os.path.realpath, outputs):
+        if path in input_paths:
+            raise InputError(f"--out={out} would overwrite the input {path}; choose another --out")
+    for output, is_ours in outputs.items():
+        if not _may_replace(output, is_ours):
+            raise InputError(f"--out={out} would overwrite {output}, which eval.py did not write; choose another --out")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     with short_errors(InputError, MemoryError, RewardError):
         chosen = configurator.parse(globals(), argv)
-        run = trained.run_of(chosen.get("model", model))
+        run = run_of(chosen.get("model", model))
         own_sets = False
         if chosen.get("as_trained", as_trained):
             own_sets = "data" not in chosen
-            chosen = trained.eval_settings(run, own_sets) | chosen
+            chosen = eval_settings(run, own_sets) | chosen
         with configurator.applied(globals(), _implied_by(chosen) | chosen) as settings:
             _check(settings, own_sets)
             tune_allocator(device)
@@ -269,7 +332,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     with short_errors(OSError):
                         ranks.first(_export)
                 else:
-                    trained.report_differences(run, settings, ranks.say)
+                    report_differences(run, settings, ranks.say)
                     _score(settings, run, own_sets, ranks)
 
 

@@ -12,16 +12,15 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from _internal.attention import sdpa
-from _internal.precision import autocast
-from _internal.recompute import in_chunks, recomputed
-from tree import Tree, take
+from engine.attention import sdpa
+from engine.logprobs import PerToken, PrefixCache, by_answer, in_chunks, token_scores
+from engine.memory import recomputed
+from engine.precision import autocast
+from engine.transformers_model import TransformersModel
+from engine.tree import Tree, take
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q (T, H, D), k and v (T, K, D) -> (T, H, D)
-PrefixCache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # layer, k, v -> both with a prefix's in front
-PerToken = Callable[[Tensor, Tensor], Tensor]  # logits (T, V), the tokens that came next (T,) -> (T, ...)
 
 
 @dataclass(frozen=True)
@@ -118,16 +117,13 @@ class Decoder(nn.Module):
         shape = (self.config.vocab_size, self.config.width)
         return next(weight for weight in layer.parameters() if weight.shape == shape)
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, in_place: bool = False) -> Tensor:
-        """Tokens and positions (T,) -> the head's input (T, C).
-
-        Set `in_place` if the head will get a gradient too. A tied embedding's gradient is then sparse, so that it
-        is added to the head's without a second (V, C) tensor.
-        """
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Tokens and positions (T,) -> the head's input (T, C)."""
         angles = positions[:, None, None] * torch.cat([-self.rope_freqs, self.rope_freqs])  # (T, 1, rotated)
         cos = angles.cos() * self.config.rope_scale
         sin = angles.sin() * self.config.rope_scale
-        x = self.embed(tokens) if self.embed else F.embedding(tokens, self.embedding, sparse=in_place)
+        # A tied embedding's gradient is sparse, so that it is added to the head's without a second (V, C) tensor.
+        x = self.embed(tokens) if self.embed else F.embedding(tokens, self.embedding, sparse=True)
         x = x.to(self.compute_dtype).float()  # rounded as in a frozen copy, so that the two agree
         with autocast(self.device, self.compute_dtype):
             for layer, block in enumerate(self.blocks):
@@ -146,7 +142,7 @@ class Decoder(nn.Module):
             logits = self.head(hidden).float()
         return logits
 
-    def keys_and_values(self, tree: Tree, in_place: bool = False) -> list[Tensor]:
+    def keys_and_values(self, tree: Tree) -> list[Tensor]:
         """The keys and values of the tree's tokens, as one (T, 2, K, D) tensor for each layer."""
         layers: dict[int, Tensor] = {}
 
@@ -154,7 +150,7 @@ class Decoder(nn.Module):
             layers.setdefault(layer, torch.stack([k, v], dim=1))  # activation checkpointing calls this twice
             return tree.attend(layer, q, k, v, self.attention)
 
-        self.hidden(tree.tokens, tree.positions, attend, in_place)
+        self.hidden(tree.tokens, tree.positions, attend)
         return list(layers.values())
 
     def forward(
@@ -162,23 +158,22 @@ class Decoder(nn.Module):
         prefixes: Sequence[list[int]],
         answers: Sequence[list[int]],
         temperature: float = 1.0,
-        in_place: bool = False,
-        lend: PrefixCache | None = None,
+        prefix_cache: PrefixCache | None = None,
         extra: PerToken | None = None,
     ) -> Tensor:
         """log π(answers[i][t] | prefixes[i], answers[i][:t]) as (N, longest answer), padded with zeros.
 
-        `lend` is a cache of the one prefix that all rows have, from passes.py. `in_place` has no effect.
+        `prefix_cache` holds the keys and values of the one prefix that all rows have, from engine/passes.py.
         With `extra`, a last axis holds the log-prob and then extra(logits, token).
         """
         # An answer's last token predicts nothing, and its first is predicted by the prefix's last.
-        cached = len(prefixes[0]) - 1 if lend else 0
+        cached = len(prefixes[0]) - 1 if prefix_cache else 0
         texts = [prefix + answer[:-1] for prefix, answer in zip(prefixes, answers, strict=True)]
         tree = Tree(texts, self.device, cached)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if lend:
-                k, v = lend(layer, k, v)
+            if prefix_cache:
+                k, v = prefix_cache(layer, k, v)
             return tree.attend(layer, q, k, v, self.attention)
 
         def score(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -193,23 +188,9 @@ class Decoder(nn.Module):
                 numbers.append(predictions.setdefault(pair, len(predictions)))
         predictors, targets = torch.tensor(list(predictions), device=self.device).unbind(1)
 
-        hidden = self.hidden(tree.tokens, tree.positions, attend, in_place=True)
+        hidden = self.hidden(tree.tokens, tree.positions, attend)
         scores = in_chunks(score, take(hidden, predictors - cached), targets, self.config.vocab_size)
         return by_answer(take(scores, predictors.new_tensor(numbers)), answers)
 
 
-def token_scores(logits: Tensor, targets: Tensor, temperature: float, extra: PerToken | None) -> Tensor:
-    """Each target's log-prob as (T, 1). With `extra`, its values follow in further columns."""
-    if temperature != 1:
-        logits = logits / temperature
-    logp = logits.log_softmax(1).gather(1, targets[:, None])
-    return torch.column_stack([logp, extra(logits, targets)]) if extra else logp
-
-
-def by_answer(scores: Tensor, answers: Sequence[list[int]]) -> Tensor:
-    """The token_scores of all answers, one after another -> one row an answer, padded with zeros."""
-    rows = scores.squeeze(1).split([len(answer) for answer in answers])
-    return pad_sequence(list(rows), batch_first=True)
-
-
-Lend = PrefixCache  # a released name
+Model = Decoder | TransformersModel  # the method's files take either, and never ask which

@@ -65,9 +65,3 @@ def centred_and_std(rewards: Tensor, delta: Tensor | None = None, cov: Tensor | 
     centred = centred_advantages(rewards)
     std = centred.square().mean(-1, keepdim=True).sqrt()
     return centred, std + 1e-6
-
-
-def normalised_advantages(rewards: Tensor) -> Tensor:
-    """GRPO's Z, for other trainers. Ours divides in the objective's entry in bicc.py."""
-    centred, std = centred_and_std(rewards)
-    return centred / std

@@ -6,22 +6,38 @@ Shapes: B answers, K key/value heads, D head width, V vocabulary.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from _internal.decoding import decoding
-from _internal.room import rows_that_fit, slot_bytes
-from _internal.slots import ALL, Rows, Slots
-from model import Decoder
-from transformers_model import CachedBatch, Model, TransformersModel
-from tree import Tree
+from engine.attention import has_flash
+from engine.chat import Chat, Prompt
+from engine.cuda_graphs import Graphs, rounded_shape
+from engine.precision import decoding
+from engine.transformers_model import CachedBatch, TransformersConfig, TransformersModel
+from engine.tree import Tree
+from model import Config, Decoder, Model
 
 _PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
 _BATCH_PREFILL_TOKENS = 16384  # the same for transformers' layers, which prefill a whole batch at once
+
+MORE_ROOM = "raise --max_new_tokens, or for a model that thinks pass --thinking=false"
+
+Rows = Tensor | slice  # an index into the slots
+ALL = slice(None)
+_BURST = 16  # CUDA steps between two looks at which answers have ended, since each look waits for the GPU
+
+USABLE = 0.9  # of a GPU, by the time the KV cache has taken what is free
+_CPU_CACHE_GB = 1
+_DRAW_BYTES = 40  # for each logit: the draw holds up to ten fp32 tensors of their size
+_MAX_ROWS = {"cpu": 128, "cuda": 1024}  # more rows gain no speed, and each holds a vocabulary of logits
+
+RIGHT = 0.5  # where no function gives a verdict, the first one's value counts as right from here up
 
 
 @dataclass(frozen=True)
@@ -98,6 +114,95 @@ def sample(
         )
         for prompt, group in zip(prompts, groups, strict=True)
     ]
+
+
+class Slots(ExitStack):
+    def __init__(self, model: Decoder, count: int, length: int, stop_ids: Collection[int], graphs: bool) -> None:
+        """`count` slots, each for a prompt and its answer of up to `length` tokens together."""
+        super().__init__()
+        c = model.config
+        dtype = model.compute_dtype
+        self.count = count
+        self._length = length
+        self._cuda = model.rope_freqs.is_cuda
+        self._flash = self._cuda and has_flash(model.device, dtype, c.heads, c.kv_heads, c.head_dim)
+        with model.device:
+            # The cache starts as zeros, because a NaN in an unused position would pass the mask. Each layer has its
+            # own tensor (2, slots, K, length, D), because pieces fit into the memory that the update has freed.
+            self.cache: list[Tensor] = []
+            for _ in range(c.layers):
+                if self._flash:  # that kernel wants a position's heads side by side
+                    layer = torch.zeros(2, count, length, c.kv_heads, c.head_dim, dtype=dtype).transpose(2, 3)
+                else:
+                    layer = torch.zeros(2, count, c.kv_heads, length, c.head_dim, dtype=dtype)
+                self.cache.append(layer)
+            self.tokens = torch.zeros(count, length + 1, dtype=torch.long)  # the prompt, and then the answer
+            self.uniform, self.logp, self.entropy = torch.zeros(3, count, length + 1)  # aligned with the tokens
+            self.position, self.limit = torch.zeros(2, count, dtype=torch.long)  # of the newest and the last token
+            self.live = torch.zeros(count, dtype=torch.bool)
+            self.stops = torch.isin(torch.arange(c.vocab_size), torch.tensor(list(stop_ids), dtype=torch.long))
+        self._state = self.tokens, self.uniform, self.logp, self.entropy, self.position, self.limit, self.live
+        self._graphs = Graphs(self._cuda and graphs, self._state, self.cache)
+        self.callback(self.cache.clear)  # before the weights that made room for it come back
+        self.callback(self._graphs.clear)
+
+    def admit(self, slot: int, prompt: list[int], kv: Tensor, uniform: Tensor) -> None:
+        """Start an answer, which has one random number in `uniform` for each token that it may have.
+
+        The first step feeds the prompt's last token again, so the first draw is like any other.
+        """
+        start = len(prompt)
+        for layer, prefilled in zip(self.cache, kv, strict=True):
+            layer[:, slot, :, :start] = prefilled
+        self.tokens[slot, :start] = torch.tensor(prompt)
+        self.uniform[slot, start : start + len(uniform)] = uniform
+        self.position[slot] = start - 1
+        self.limit[slot] = start - 1 + len(uniform)
+        self.live[slot] = True
+
+    def read(self, slot: int, start: int) -> tuple[list[int], Tensor, Tensor]:
+        """The slot's tokens from `start` on, with their log-probs and entropies."""
+        span = slot, slice(start, int(self.position[slot]) + 1)
+        return self.tokens[span].tolist(), self.logp[span].to("cpu", copy=True), self.entropy[span].to("cpu", copy=True)
+
+    def move(self, source: int, target: int) -> None:
+        """Overwrite one slot with another, which becomes free."""
+        if source != target:
+            used = int(self.position[source])
+            for layer in self.cache:
+                layer[:, target, :, :used] = layer[:, source, :, :used]
+            for state in self._state:
+                state[target] = state[source]
+        self.live[source] = False
+
+    def advance(self, decode: Callable[..., None], busy: int) -> list[int]:
+        """Extend the first `busy` slots by rollout.decode, once or in a burst. Returns those that have ended."""
+        if self._cuda:
+            self._burst(decode, busy)
+        else:
+            length = int(self.position[:busy].max()) + 1
+            decode(busy, length, *self._distinct(busy))
+        return [slot for slot, live in enumerate(self.live[:busy].tolist()) if not live]
+
+    def _burst(self, decode: Callable[..., None], busy: int) -> None:
+        rows = busy
+        length = self._length if self._flash else int(self.position[:busy].max()) + _BURST
+        if self._graphs.enabled:
+            rows, length = rounded_shape(rows, length)
+        shape = min(rows, self.count), min(length, self._length)
+        step = self._graphs.fastest(partial(decode, *shape), shape)
+        for _ in range(_BURST):
+            step()
+
+    def _distinct(self, busy: int) -> tuple[Rows, Rows]:
+        """One slot for each distinct text so far, and for every slot the index of its text among those."""
+        tokens = self.tokens.numpy()
+        texts = [tokens[slot, : end + 1].tobytes() for slot, end in enumerate(self.position[:busy].tolist())]
+        slot_of = {text: slot for slot, text in enumerate(texts)}
+        if len(slot_of) == busy:
+            return ALL, ALL
+        index_of = {text: index for index, text in enumerate(slot_of)}
+        return torch.tensor(list(slot_of.values())), torch.tensor([index_of[text] for text in texts])
 
 
 def _write_in_slots(
@@ -240,3 +345,71 @@ def _write_in_batches(
                 break
             batch.decode(going_on, tokens[going_on])
             busy = [busy[row] for row in going_on]
+
+
+def sampling_from(chat: Chat, settings: dict[str, Any], top_p: float) -> Sampling:
+    return Sampling(
+        settings["max_new_tokens"],
+        chat.stop_ids,
+        settings["temperature"],
+        top_p,
+        settings["cache_gb"],
+        settings["cuda_graphs"],
+        stop_at=chat.stop_at if chat.stops else None,
+    )
+
+
+def cache_bytes(cache_gb: float | None, gpu: torch.device | None) -> float:
+    """How much the KV cache may take now."""
+    if not gpu:
+        return (cache_gb or _CPU_CACHE_GB) * 1e9
+    free, total = torch.cuda.mem_get_info(gpu)
+    free += torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return min(free - (1 - USABLE) * total, 1e9 * cache_gb if cache_gb else free)
+
+
+def slot_bytes(c: Config | TransformersConfig, length: int, itemsize: int, cuda: bool) -> int:
+    """One answer's keys and values. With a GPU's many rows, the draw's buffers count too."""
+    size = c.layers * 2 * c.kv_heads * length * c.head_dim * itemsize
+    if cuda:
+        size += _DRAW_BYTES * c.vocab_size
+    return size
+
+
+def rows_that_fit(row_bytes: int, cache_gb: float | None, gpu: torch.device | None) -> int:
+    """How many answers to sample at once. That is at least one."""
+    fit = int(cache_bytes(cache_gb, gpu) // row_bytes)
+    return max(1, min(fit, _MAX_ROWS["cuda" if gpu else "cpu"]))
+
+
+class Score(NamedTuple):
+    reward: float | None  # None if no function applies
+    right: bool
+    parts: dict[str, Any]  # for the logs
+    values: dict[str, float | None]  # of each function and each of its parts, before the weights
+
+
+@dataclass
+class Graded:
+    prompt: Prompt
+    group: Group
+    responses: list[str]
+    rewards: list[float]
+    verdicts: list[bool] | None = None  # None: they follow from the rewards
+    parts: list[dict[str, Any]] = field(default_factory=list)
+    missing: frozenset[int] = frozenset()  # the answers whose reward was None; their entries above only fill the gap
+    scores: list[Score] = field(default_factory=list)  # as the grader gave them; the update does not read these
+
+    @property
+    def rewarded(self) -> list[int]:
+        """The indices of the answers that have a reward. The others take no part in the update."""
+        return [i for i in range(len(self.rewards)) if i not in self.missing]
+
+    @property
+    def right(self) -> list[bool]:
+        return self.verdicts or [reward >= RIGHT for reward in self.rewards]
+
+    @property
+    def mixed(self) -> bool:
+        right = self.right
+        return len({right[i] for i in self.rewarded}) > 1

@@ -17,20 +17,19 @@ from torch import nn
 
 import configurator
 import update
-from _internal import compat
-from _internal.devices import Device, Dtype
-from _internal.preflight import preflight
-from _internal.speed import speed_up
 from bicc import OBJECTIVES, Algo, Form, Place
-from data import INSTRUCTION, pick
-from grading import Graded, RewardError
-from memory import out_of_memory_advice
-from metrics import StepReport
+from data.problems import INSTRUCTION, pick
+from engine.memory import out_of_memory_advice
+from engine.ranks import Device, Dtype
+from harness.custom_rewards import RewardError
+from harness.dry_run import preflight
+from harness.metrics import StepReport
+from harness.run import Run
+from harness.variance import baseline_variances
+from model import Model
+from pretrained.loading import speed_up
 from rcc import Against, Delta, Pool
-from rollout import sample
-from run import Run
-from transformers_model import Model
-from variance import baseline_variances
+from rollout import Graded, sample
 
 # Each annotated global is a flag, and update.py reads it as settings.<name>.
 
@@ -112,7 +111,7 @@ activation_checkpointing: bool = False  # recompute each layer in the backward p
 cache_gb: float | None = None  # bound on the KV cache; auto is 1 on the CPU, and on a GPU what is free
 cuda_graphs: bool = True  # on a GPU, replay the decode step as a graph, once that is seen to match
 compile: bool = False  # torch.compile the blocks
-kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in native.c
+kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in engine/kernels.c
 memory_gb: float | None = None  # of one rank, which the estimate must fit; auto is the device's, and more overrules it
 dry_run: bool = False  # check the data, the reward and the memory, show one prompt, and stop
 timeout_minutes: float = 240.0  # how long a rank waits for the others
@@ -230,13 +229,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         with configurator.applied(globals(), task | chosen) as settings:
             if dry_run:
                 return preflight(settings)
-            with Run(settings) as run, compat.earlier_hooks(globals(), run.ranks):
+            with Run(settings) as run:
                 if run.prepare(task):
                     _train(run, update.Settings(**settings, extra_loss=extra_loss))
                 run.summarise()
 
-
-__getattr__ = compat.names_of("train")  # for programs written against earlier releases
 
 if __name__ == "__main__":
     main()

@@ -20,12 +20,11 @@ from torch import Tensor, nn
 
 import bicc
 import rcc
-from _internal import compat
-from chat import Chat
-from grading import Graded
-from passes import Text, accumulate_gradient, log_probs
-from ranks import Ranks
-from transformers_model import Model
+from engine.chat import Chat
+from engine.passes import Text, accumulate_gradient, log_probs
+from engine.ranks import Ranks
+from model import Model
+from rollout import Graded
 
 Settings = SimpleNamespace  # the globals of train.py, as in settings.kl_coef. A new flag appears here by itself.
 _NOT_SCORED: Any = None
@@ -357,7 +356,7 @@ def backward(policy: nn.Module, groups: Groups, settings: Settings, counts: tupl
         answer, prompt = passes[number]
         _keep(answer, prompt, logp.detach(), moved)
         losses = token_losses(answer, prompt, logp, extra, settings)
-        shares = bicc.token_weights(settings.algo, answer.mask, total_answers, total_tokens, settings.max_new_tokens)
+        shares = bicc.token_shares(settings.algo, answer.mask, total_answers, total_tokens, settings.max_new_tokens)
         return (shares * losses).sum()  # a share is mask / normaliser, which under GRPO is 1 / (N·L)
 
     texts = [(prompt, answer.tokens) for answer, prompt in passes]
@@ -436,6 +435,3 @@ def read(scalars: list[Tensor]) -> list[Any]:
 def gather(ranks: Ranks, values: list[Any]) -> list[Any]:
     """The values of all ranks as one list. All ranks must call this."""
     return [value for part in ranks.gather(values) for value in part]
-
-
-__getattr__ = compat.names_of("update")  # Batch, Method and Passes, for programs written against earlier releases

@@ -19,13 +19,16 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from _internal import attention, recompute, room, slots
-from _internal.estimate import RUNTIME_BYTES
-from _internal.model_config import parse_config
+import rollout as slots
 from bench import pretend
 from bench.footprint import SHAPES
 from bench.rank import Rank, answer_lengths
+from engine import attention
+from engine import memory as recompute
+from engine import memory as room
+from harness.estimate import RUNTIME_BYTES
 from model import Config
+from pretrained.decoder import parse_config
 
 _LARGE = 2**20  # elements
 

@@ -4,15 +4,16 @@ python -m bench.footprint [--check]
 """
 
 import argparse
+import json
 from dataclasses import replace
 from typing import Any
 
-from _internal.estimate import Plan
-from _internal.model_config import parse_config
 from bench.measure import COIN, measure
-from launch import launcher
+from harness.estimate import Plan
+from harness.launch import launcher
 from model import Config
-from pretrained import find_model, read_json
+from pretrained import find_model
+from pretrained.decoder import parse_config
 
 
 def _qwen3(width: int, mlp_width: int, layers: int, heads: int, tied: bool = True) -> dict[str, Any]:
@@ -96,7 +97,7 @@ def _check(size: str, ranks: int, tokens: int, checkpointing: bool) -> None:
     compared = [f"--micro_batch_tokens={tokens}", f"--activation_checkpointing={checkpointing}"]
     sizes = ["--max_steps=2", f"--prompts_per_step={tokens // _GROUP_TOKENS * ranks}"]
     run = measure(*torchrun, "train.py", *COIN, f"--model={model}", *compared, *sizes)
-    config = parse_config(read_json(find_model(model) / "config.json"), 0)
+    config = parse_config(json.loads((find_model(model) / "config.json").read_bytes()), 0)
     formula = peak_gb(config, ranks, tokens, checkpointing, cache_gb=0.05, cuda=False)
     print(f"{size}, {ranks} ranks, {' '.join(compared)}: formula {formula:.2f} GB, measured {run.peak_gb:.2f} GB")
 

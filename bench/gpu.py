@@ -25,24 +25,24 @@ from torch import Tensor
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-import checkpoint
 import rollout
 import train
-from _internal import graphs
-from _internal.attention import has_flash
-from _internal.estimate import device_gb
-from _internal.model_config import parse_config
-from _internal.room import room_to_sample, slot_bytes
-from _internal.weight_names import hub_tensors, lora_layout
 from bench.footprint import SHAPES
 from bench.pretend import pretend_cuda
 from bench.rank import Rank, answer_lengths
 from bench.sampling import seconds
-from lora import adapted_layers, add_adapters
-from memory import tune_allocator
-from passes import idle_backward, run_passes
-from pretrained import compute_dtype, load_model
-from ranks import Ranks, joined
+from engine import cuda_graphs as graphs
+from engine.attention import has_flash
+from engine.lora import adapted_layers, add_adapters
+from engine.memory import room_to_sample, tune_allocator
+from engine.passes import idle_backward, run_passes
+from engine.ranks import Ranks, joined
+from harness import checkpoint
+from harness.estimate import device_gb
+from pretrained import load_model
+from pretrained.decoder import hub_tensors, lora_layout, parse_config
+from pretrained.loading import compute_dtype
+from rollout import slot_bytes
 from tests.tiny import SIZES, flags, log, oracle, relative_error, run, saved, write_model
 
 _CUDA = torch.cuda.is_available()

@@ -14,8 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from checkpoint import checksum
-from runfolder import read_log
+from harness.files import checksum, read_log
 
 _TARGETS = ("everything", "one rank", "everything, during a save", "one rank, during a save", "torchrun alone")
 

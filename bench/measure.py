@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from runfolder import read_log
+from harness.files import read_log
 
 COIN = ["--reward=bench/coin.py:flip", "--eval_every=0", "--save_every=0"]
 

@@ -3,10 +3,10 @@
 from typing import Any
 from unittest.mock import patch
 
-import run
 import train
 from bench.measure import end_turn
-from runfolder import RunFolder
+from harness import run
+from harness.runfolder import RunFolder
 
 
 class _Folder(RunFolder):

@@ -13,9 +13,10 @@ from trl import GRPOConfig, GRPOTrainer
 
 from bench.coin import flip
 from bench.measure import end_turn
-from chat import Chat
-from data import load_problems, pick
-from memory import tune_allocator
+from data import load_problems
+from data.problems import pick
+from engine.chat import Chat
+from engine.memory import tune_allocator
 from pretrained import find_model
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from _internal.attention import has_flash
+from engine.attention import has_flash
 
 _HOST_WORK = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "lift_fresh"}
 

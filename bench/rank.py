@@ -10,18 +10,16 @@ import torch
 
 import rollout
 import update
-from _internal.estimate import Plan
-from _internal.room import room_to_sample
-from _internal.slots import Slots
-from _internal.speed import compile_blocks
-from _internal.weight_names import lora_layout
-from chat import Prompt
-from data import Problem
-from grading import Graded
-from launch import all_settings
-from lora import add_adapters
+from engine.chat import Problem, Prompt
+from engine.lora import add_adapters
+from engine.memory import room_to_sample
+from engine.ranks import Ranks
+from harness.estimate import Plan
+from harness.launch import all_settings
 from model import Config, Decoder
-from ranks import Ranks
+from pretrained.decoder import lora_layout
+from pretrained.loading import compile_blocks
+from rollout import Graded, Slots
 
 _PROMPTS = (250, 180, 320, 215, 285, 240, 200, 310)  # tokens, about as DAPO's
 

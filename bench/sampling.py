@@ -14,13 +14,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rollout
-from _internal.slots import Slots
-from chat import Chat
 from data import load_problems
-from matmul import attach_kernels
-from memory import tune_allocator
+from engine.chat import Chat
+from engine.kernels import attach_kernels
+from engine.memory import tune_allocator
+from model import Model
 from pretrained import find_model, load_model
-from transformers_model import Model
+from rollout import Slots
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from bench.measure import COIN, measure
-from runfolder import read_log
+from harness.files import read_log
 from tests.tiny import write_model
 
 

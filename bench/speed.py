@@ -14,11 +14,12 @@ from statistics import fmean
 import torch
 
 from bench.measure import COIN, measure, measure_in_turn
-from chat import Chat
-from data import load_problems, pick
-from matmul import product
+from data import load_problems
+from data.problems import pick
+from engine.chat import Chat
 from model import Config, Decoder
-from pretrained import find_model, read_config
+from pretrained import find_model
+from pretrained.loading import read_config
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

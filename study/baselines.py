@@ -21,12 +21,12 @@ from tqdm import tqdm
 import configurator
 import rcc
 import update
-from _internal.origin import Origin
-from checkpoint import write_json
 from configurator import InputError
-from grading import RewardError
-from launch import all_settings
-from memory import tune_allocator
+from engine.memory import tune_allocator
+from harness.custom_rewards import RewardError
+from harness.files import write_json
+from harness.launch import all_settings
+from harness.origin import Origin
 from study.cosines import resamples, shown, with_interval
 from study.probe import Projection, Task, claim
 from study.report import table

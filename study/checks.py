@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from _internal import resume
-from _internal.checks import check_method
-from _internal.estimate import Plan
-from _internal.inputs import load_sets, make_prompts
-from _internal.origin import Origin
-from _internal.preflight import memory_plan, too_large
 from bicc import context_budget
 from configurator import InputError
-from launch import all_settings
-from pretrained import read_config
-from runfolder import RunFolder
+from harness import resume
+from harness.dry_run import memory_plan, too_large
+from harness.estimate import Plan
+from harness.launch import all_settings
+from harness.origin import Origin
+from harness.runfolder import RunFolder
+from harness.sets import load_sets, make_prompts
+from harness.settings import check_method
+from pretrained.loading import read_config
 from study.plan import SHARE_ABLATIONS, Part
 
 

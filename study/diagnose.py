@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 import update
-from chat import Chat
 from configurator import InputError
 from data import load_problems
-from grading import Graded, Grader
-from launch import all_settings
+from engine.chat import Chat
+from engine.ranks import Ranks
+from harness.grading import Grader
+from harness.launch import all_settings
+from model import Model
 from pretrained import find_model, load_model
-from ranks import Ranks
-from rollout import Sampling, sample
-from transformers_model import Model
+from rollout import Graded, Sampling, sample
 from update import Answer, Settings
 
 _PROBLEMS = 200

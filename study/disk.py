@@ -1,14 +1,14 @@
 """How much disk a study's run takes, and the removal of weights that a finished run no longer needs."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from _internal.estimate import ADAM, FP32, GB, Plan
-from _internal.stored import MARK
-from checkpoint import checksum
-from pretrained import read_json
+from harness.estimate import ADAM, FP32, GB, Plan
+from harness.files import checksum
+from harness.settings import MARK
 
 Keep = Literal["logs", "model", "all"]  # each keeps what the one before it does
 _BYTES_PER_TOKEN = 4  # of text in samples.jsonl, roughly
@@ -33,11 +33,11 @@ def remove_weights(run: Path, keep: Keep) -> None:
     """Only files that the run lists as its own are removed."""
     if keep != "all":
         for manifest in run.glob("checkpoints/step-*/manifest.json"):
-            _remove(manifest.parent, [manifest.name, *read_json(manifest)["crc32"]])
+            _remove(manifest.parent, [manifest.name, *json.loads(manifest.read_bytes())["crc32"]])
         _remove(run / "checkpoints", [])
     if keep == "logs" and (run / "model" / MARK).is_file():
         unedited = []
-        for name, crc in read_json(run / "model" / MARK).get("crc32", {}).items():
+        for name, crc in json.loads((run / "model" / MARK).read_bytes()).get("crc32", {}).items():
             path = run / "model" / name
             if path.is_file() and checksum([path]) == crc:
                 unedited.append(name)

@@ -1,14 +1,14 @@
 """The study's part `gradients`: gradient.py at three sizes, baselines.py on a short run, and their report."""
 
+import json
 import shlex
 from pathlib import Path
 
 import numpy as np
 
-from _internal.figures import panel_grid
-from checkpoint import write_json
-from launch import train_all
-from pretrained import read_json
+from harness.files import write_json
+from harness.launch import train_all
+from harness.plots import panel_grid
 from study import baselines, gradient
 from study.disk import remove_weights
 from study.forms import FORMS
@@ -76,14 +76,14 @@ def report(folder: Path) -> str:
     for name in _measurements(folder):
         path = folder / name / "cosines.json"
         if path.is_file():
-            results[name] = read_json(path)
+            results[name] = json.loads(path.read_bytes())
             text += f"## {name}\n\n{gradient.markdown(results[name])}\n"
     if not results:
         return ""
     _plot(results, folder / "cosines.png")
     path = folder / "baselines/baselines.json"
     if path.is_file():
-        results["baselines"] = read_json(path)
+        results["baselines"] = json.loads(path.read_bytes())
         text += f"## baselines\n\n{baselines.markdown(results['baselines'])}"
     write_json(folder / "gradients.json", results)
     return text

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import bicc
 import update
-from chat import Chat, Prompt
+from engine.chat import Chat, Prompt
 from examples import parting
-from transformers_model import Model
+from model import Model
 from update import Answer, Settings
 
 _WRONG_HINTS = 2

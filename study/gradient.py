@@ -22,17 +22,18 @@ import bicc
 import configurator
 import rcc
 import update
-from checkpoint import atomic, write_json
 from configurator import InputError
-from grading import Graded, RewardError
-from launch import all_settings
-from memory import tune_allocator
-from ranks import Ranks
+from engine.memory import tune_allocator
+from engine.ranks import Ranks
+from harness.custom_rewards import RewardError
+from harness.files import atomic, write_json
+from harness.launch import all_settings
+from model import Model
+from rollout import Graded
 from study.cosines import cosines, shown
 from study.forms import FORMS, HINTED, contrast
 from study.probe import WIDTH, Projection, Task, claim
 from study.report import table
-from transformers_model import Model
 from update import Answer
 
 common: str = "config/equations.py"  # presets and flags of train.py: the model, data, reward, group size and clip
@@ -88,7 +89,7 @@ def _arm_gradients(
             record.old_logp = logp.detach()
         record.old_conditioned_logp = record.conditioned_logp
         terms, _ = update.clipped_objective(record, logp, settings)
-        return (bicc.token_weights(settings.algo, record.mask, *counts, settings.max_new_tokens) * terms).sum()
+        return (bicc.token_shares(settings.algo, record.mask, *counts, settings.max_new_tokens) * terms).sum()
 
     def add_gradients(batch: list[tuple[Answer, Tensor]], arms: list[str]) -> None:
         for name in arms:

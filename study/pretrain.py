@@ -20,12 +20,11 @@ from tqdm import trange
 from transformers import PreTrainedTokenizerFast
 
 import bicc
-from _internal.model_config import parse_config
-from chat import Chat
-from checkpoint import atomic
-from data import Problem
+from engine.chat import Chat, Problem
+from harness.files import atomic
 from model import Decoder
-from pretrained import export_model, read_json
+from pretrained.decoder import parse_config
+from pretrained.loading import export_model
 from study.tasks import TERMS, chain_question, chain_solution, chains, random_chain
 
 STEPS = 2000
@@ -96,7 +95,7 @@ def pretrain(target: Path, steps: int = STEPS) -> None:
         _write_blank(Path(blank))
         torch.manual_seed(0)
         chat = Chat(Path(blank))
-        model = Decoder(parse_config(read_json(Path(blank, "config.json")), 0))
+        model = Decoder(parse_config(json.loads(Path(blank, "config.json").read_bytes()), 0))
         for parameter in model.parameters():
             if parameter.dim() == 2:
                 torch.nn.init.normal_(parameter, std=0.05)

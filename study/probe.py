@@ -1,5 +1,6 @@
 """A model, its task, and a cheap view of its gradients: what gradient.py and baselines.py measure with."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,25 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import update
-from _internal.devices import use_gpu
-from _internal.origin import Origin
-from _internal.sampling import sampling_from
-from _internal.sets import training_problems
-from _internal.stored import NO_EFFECT
-from _internal.weight_names import lora_layout
-from chat import Chat, Prompt
-from checkpoint import checksum, write_json
 from configurator import InputError
-from data import pick
-from grading import Graded, Grader
-from lora import adapted_layers, add_adapters
-from matmul import attach_kernels
-from passes import micro_batches
-from pretrained import read_json
-from problems import fingerprint, load_set
-from ranks import Ranks
-from rollout import sample
-from transformers_model import Model
+from data.problems import pick
+from engine.chat import Chat, Prompt
+from engine.kernels import attach_kernels
+from engine.lora import adapted_layers, add_adapters
+from engine.passes import micro_batches
+from engine.ranks import Ranks, use_gpu
+from harness.files import checksum, write_json
+from harness.grading import Grader
+from harness.origin import Origin
+from harness.sets import fingerprint, load_set, training_problems
+from harness.settings import NO_EFFECT
+from model import Model
+from pretrained.decoder import lora_layout
+from rollout import Graded, sample, sampling_from
 from update import Answer, Settings
 
 _RANK, WIDTH = 8, 2**15  # of the two random projections
@@ -38,7 +35,7 @@ def claim(folder: Path, settings: dict[str, Any]) -> None:
     """The folder must be new, or hold this very measurement."""
     path = folder / "measurement.json"
     others = [file for file in folder.glob("*") if file != path]
-    stored = read_json(path) if path.is_file() else {}
+    stored = json.loads(path.read_bytes()) if path.is_file() else {}
     if (others or path.exists()) and "problems' text" not in stored:
         raise InputError(f"{folder} holds other files; choose another --out_dir")
     if others and (changed := [name for name, value in settings.items() if stored.get(name, value) != value]):

@@ -8,12 +8,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import plots
-from _internal.intervals import format_interval, interval, paired
-from _internal.model_record import DESCRIPTION
-from compare import curve
-from pretrained import read_json
-from runfolder import read_log
+from compare import curve, format_interval, interval, paired
+from harness import plots
+from harness.files import read_log
+from harness.resume import DESCRIPTION
 from study.plan import CONTRASTS, VARIANCE_ARMS, Part, baseline
 
 Row = dict[str, Any]
@@ -80,7 +78,7 @@ def run_rows(part: Part, root: Path) -> Iterator[Row]:
 def unlike_inputs(part: Part, root: Path) -> str:
     """A warning if the finished runs had different models or data, as after a new commit on the hub."""
     folders = [root / arm / f"seed{seed}" for arm in part.arms for seed in part.seeds]
-    configs = {folder: read_json(folder / "config.json") for folder in folders if is_finished(folder)}
+    configs = {folder: json.loads((folder / "config.json").read_bytes()) for folder in folders if is_finished(folder)}
     text = ""
     for key, what in _SHARED_INPUTS.items():
         runs = defaultdict(list)
@@ -97,7 +95,7 @@ def _rows_of_run(part: Part, arm: str, folder: Path, grpo_folder: Path | None) -
     if not is_finished(folder):
         return
     log = read_log(folder / "metrics.jsonl")
-    config = read_json(folder / "config.json")
+    config = json.loads((folder / "config.json").read_bytes())
     grpo_log = read_log(grpo_folder / "metrics.jsonl") if grpo_folder and is_finished(grpo_folder) else []
     for key in log[-1]:
         if not key.endswith("/pass@1"):

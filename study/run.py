@@ -7,6 +7,7 @@
 Repeating a command resumes it. docs/paper.md shows the paper's tables as a Slurm array.
 """
 
+import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -16,15 +17,13 @@ from pathlib import Path
 import torch
 
 import configurator
-import plots
-from _internal.devices import Dtype, use_gpu
-from _internal.estimate import Plan
-from checkpoint import write_json
 from configurator import InputError
-from grading import RewardError
-from launch import all_settings, train_all
-from pretrained import read_json
-from runfolder import read_log
+from engine.ranks import Dtype, use_gpu
+from harness import plots
+from harness.custom_rewards import RewardError
+from harness.estimate import Plan
+from harness.files import read_log, write_json
+from harness.launch import all_settings, train_all
 from study import evidence, plan, report
 from study.checks import check_arms, say
 from study.diagnose import diagnose
@@ -179,7 +178,9 @@ def _report(part: plan.Part, folder: Path) -> None:
     report.draw(part, folder, rows)
     text = report.unlike_inputs(part, folder) + report.tables(rows)
     if (folder / "diagnosis.json").is_file():
-        text += f"\n## {part.name}: where w falls\n\n" + report.table(read_json(folder / "diagnosis.json")["rows"])
+        text += f"\n## {part.name}: where w falls\n\n" + report.table(
+            json.loads((folder / "diagnosis.json").read_bytes())["rows"]
+        )
     (folder / "tables.md").write_text(text, encoding="utf-8")
     print(f"\n{text}\nwritten to {folder}")
     reported = {row["arm"] for row in rows}

@@ -7,9 +7,9 @@ from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
 
-from _internal.arithmetic import SOLVED_EXAMPLES
-from checkpoint import atomic
 from data import load_problems
+from data.problems import SOLVED_EXAMPLES
+from harness.files import atomic
 
 TERMS = 6  # of a chain
 _HELD_OUT = 400  # chains in the test set, and as many in the validation set

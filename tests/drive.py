@@ -10,7 +10,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import eval as evaluation
 import train
-from ranks import joined
+from engine.ranks import joined
 
 plain_save = train.Run.save
 

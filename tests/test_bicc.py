@@ -22,7 +22,7 @@ def tensors(seed, noise=0.3):
 def loss(algo, logp, old, advantages, mask, cap=math.inf, beta=0.0, ref=None):
     terms = bicc.surrogate(algo, logp, old, advantages, mask, bicc.OBJECTIVES[algo].clip, cap)[0]
     terms = terms - beta * bicc.kl_penalty(logp, ref, mask) if beta else terms
-    return -(bicc.token_weights(algo, mask, len(mask), int(mask.sum()), 12) * terms).sum()
+    return -(bicc.token_shares(algo, mask, len(mask), int(mask.sum()), 12) * terms).sum()
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -9,10 +9,8 @@ import pytest
 from tiny import BOS, END, START, TEMPLATE, THINK, write_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from _internal.sets import training_problems
-from chat import Chat
-from data import Problem
-from problems import training_prompts
+from engine.chat import Chat, Problem
+from harness.sets import training_problems
 
 PROBLEM = Problem("user 2 + 2?", "4", history=({"role": "system", "content": "user 2 + 2?"},))
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny import ROOT, flags, log, relative_error, saved, weights, write_model
 
 import train
-from runfolder import RunFolder
+from harness.runfolder import RunFolder
 
 RUN = dict(max_steps=6, save_every=2, eval_every=3, warmup_steps=4, kl_coef=0.1, algo="dapo")
 

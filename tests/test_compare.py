@@ -8,9 +8,8 @@ import pytest
 from tiny import ROOT, flags, log
 
 import compare
-from _internal.arms import StoredRun, group_into_arms
-from _internal.intervals import t_quantile
-from runfolder import read_log
+from compare import StoredRun, group_into_arms, t_quantile
+from harness.files import read_log
 
 
 @pytest.mark.parametrize("df, t", [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])

@@ -11,17 +11,16 @@ import torch
 from test_forks import MASK, forked
 from tiny import CPU, END, flags, log, oracle, oracle_logp, relative_error, run, saved, weights, write_model
 
-import memory
 import train
-from _internal import attention, devices, room, speed
-from _internal.graphs import note
 from bench.pretend import Recording, pretend_cuda
-from chat import Chat
-from data import Problem
-from grading import Graded
+from engine import attention, memory
+from engine import memory as room
+from engine import ranks as devices
+from engine.chat import Chat, Problem
+from engine.cuda_graphs import note
 from pretrained import load_model
-from rollout import Sampling, sample
-from update import Batch, Method
+from pretrained import loading as speed
+from rollout import Graded, Sampling, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch lists the CUDA kernels that it cannot use
 PROMPTS, KEYS = [[5, 6, 7, 8], [5], list(range(40, 90))], [(0,), (1,), (2,)]

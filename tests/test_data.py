@@ -14,8 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from _internal.overlap import _common_ending
-from data import INSTRUCTION, Problem, dataset_name, load_problems, overlap, pick
+from data import load_problems
+from data.problems import INSTRUCTION, dataset_name, pick
+from engine.chat import Problem
+from harness.sets import _common_ending, overlap
 
 DAPO = (
     "Solve the following math problem step by step. The last line of your response should be of the form Answer: "

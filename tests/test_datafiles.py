@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import datafiles
-from datafiles import DoubtfulCell, read_rows
+from data import files as datafiles
+from data.files import DoubtfulCell, read_rows
 
 ROWS = [{"question": 'Café, "1; 2"\nand ×?', "answer": "3"}, {"question": "Half?", "answer": r"\frac{1}{2}"}]
 

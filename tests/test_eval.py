@@ -8,7 +8,7 @@ from mock_hub import hub  # noqa: F401
 from tiny import ROOT, log
 
 import eval as evaluation
-from _internal.scores import wilson_interval
+from harness.evaluation import wilson_interval
 
 
 @pytest.mark.parametrize("n", range(1, 7))

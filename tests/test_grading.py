@@ -9,10 +9,10 @@ from tiny import ROOT, flags, log, run, weights
 
 import eval as evaluation
 import train
-from _internal import reward_calls
-from chat import Chat
-from data import Problem
-from grading import Grader, RewardError
+from engine.chat import Chat, Problem
+from harness import custom_rewards as reward_calls
+from harness.custom_rewards import RewardError
+from harness.grading import Grader
 from rollout import Group
 
 REWARDS = """

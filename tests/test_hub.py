@@ -7,8 +7,9 @@ from huggingface_hub import snapshot_download
 from mock_hub import hub  # noqa: F401 (a fixture)
 from test_data import jsonl, parquet, verl_row
 
-from _internal.hub import commit_of, hub_errors, split_revision
-from data import dataset_name, load_problems
+from data import load_problems
+from data.problems import dataset_name
+from pretrained.hub import commit_of, hub_errors, split_revision
 
 # ruff: noqa: F811
 

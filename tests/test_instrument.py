@@ -10,13 +10,11 @@ from tiny import CPU, ROOT, flags, oracle, oracle_logp, relative_error, write_mo
 
 import train
 import update
-from chat import Chat
-from data import Problem
-from grading import Graded
-from launch import all_settings
+from engine.chat import Chat, Problem
+from engine.ranks import Ranks
+from harness.launch import all_settings
 from pretrained import load_model
-from ranks import Ranks
-from rollout import Group
+from rollout import Graded, Group
 from study import baselines, cosines, diagnose, forms, gradient
 from study.probe import Projection, Task
 

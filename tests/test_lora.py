@@ -10,11 +10,11 @@ from tiny import CPU, flags, log, oracle, oracle_logp, our_logits, relative_erro
 from torch.utils.flop_counter import FlopCounterMode
 
 import eval as evaluation
-import lora
 import train
-from _internal.origin import Origin
-from _internal.weight_names import lora_layout
+from engine import lora
+from harness.origin import Origin
 from pretrained import load_model
+from pretrained.decoder import lora_layout
 from rollout import Sampling, sample
 
 IDS = list(range(30, 50))

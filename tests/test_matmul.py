@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from _internal.recompute import MAX_LOGITS
-from matmul import Linear, attach_kernels, head_logprobs, prepared_weights
+from engine.kernels import attach_kernels
+from engine.logprobs import MAX_LOGITS
 
 
 @pytest.mark.parametrize("at_once", [2**16, 2**21, 2**26])

@@ -10,13 +10,13 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import train
-from _internal.estimate import Plan
-from _internal.model_config import parse_config
-from _internal.room import cache_bytes
 from bench import counts
 from bench.footprint import SHAPES
+from harness.estimate import Plan
 from model import Decoder
-from pretrained import read_config
+from pretrained.decoder import parse_config
+from pretrained.loading import read_config
+from rollout import cache_bytes
 
 QWEN = parse_config(SHAPES["4B"], 0)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

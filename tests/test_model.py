@@ -6,13 +6,13 @@ from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-import native
-from _internal.recompute import MAX_LOGITS
-from _internal.weight_names import hub_tensors
-from matmul import attach_kernels
+from engine import kernels as native
+from engine.kernels import attach_kernels
+from engine.logprobs import MAX_LOGITS
+from engine.tree import Tree
 from pretrained import load_model
+from pretrained.decoder import hub_tensors
 from rollout import Sampling, sample
-from tree import Tree
 
 
 def random_rows(rng):

@@ -13,9 +13,10 @@ from tensorboard.util.tensor_util import make_ndarray
 from tiny import flags, log
 
 import train
-from _internal import curves, monitor
-from _internal.board import group_markdown
-from _internal.figures import drawn_by_us
+from harness import plots as curves
+from harness import trackers as monitor
+from harness.plots import drawn_by_us
+from harness.trackers import group_markdown
 
 
 def read_board(out_dir):

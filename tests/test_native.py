@@ -5,14 +5,14 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from layers import RMSNorm, project, rotate, swiglu
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 
-import native
-from layers import RMSNorm, project, rotate, swiglu
-from matmul import Linear, attach_kernels, head_logprobs, prepared_weights, product
+from engine import kernels as native
+from engine.kernels import attach_kernels
+from engine.tree import Tree
 from pretrained import load_model
 from rollout import Sampling, sample
-from tree import Tree
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
 

@@ -19,11 +19,10 @@ import bicc
 import configurator
 import train
 import update
-from _internal.weight_names import hub_tensors
-from chat import Chat
-from data import Problem
-from launch import checked_settings
-from ranks import joined
+from engine.chat import Chat, Problem
+from engine.ranks import joined
+from harness.launch import checked_settings
+from pretrained.decoder import hub_tensors
 from study import plan
 
 BASE = dict(max_steps=2, prompts_per_step=5, minibatches=2, context_share=0.7, lr=3e-3, micro_batch_tokens=250)

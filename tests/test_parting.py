@@ -5,14 +5,12 @@ from tiny import CPU, END, ROOT, flags, log, oracle, oracle_logp, relative_error
 
 import train
 import update
-from chat import Chat
-from data import Problem
+from engine.chat import Chat, Problem
+from engine.ranks import Ranks
 from examples import parting
-from grading import Graded
-from launch import train_all
+from harness.launch import train_all
 from pretrained import load_model
-from ranks import Ranks
-from rollout import Group
+from rollout import Graded, Group
 
 
 def test_only_tokens_up_to_the_parting_have_a_gradient(tiny, monkeypatch):

@@ -4,11 +4,11 @@ import pytest
 import torch
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 
-from _internal.weight_names import hub_tensors
-from matmul import attach_kernels
-from passes import micro_batches, run_passes
+from engine.kernels import attach_kernels
+from engine.passes import micro_batches, run_passes
+from engine.tree import count_tokens
 from pretrained import load_model
-from tree import count_tokens
+from pretrained.decoder import hub_tensors
 
 
 @pytest.mark.parametrize("seed", range(50))

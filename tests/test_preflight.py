@@ -11,8 +11,8 @@ from test_pretrained import PHI
 from tiny import CPU, flags, log, write_model
 
 import train
-from _internal.preflight import memory_plan
-from _internal.stored import train_defaults
+from harness.dry_run import memory_plan
+from harness.settings import train_defaults
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from tiny import CPU, SIZES, SMOL, oracle, our_logits, write_model
 from transformers import AutoModelForCausalLM
 
-from _internal.hub import snapshot_commit
-from chat import Chat
-from data import Problem
-from pretrained import export_model, find_model, load_model, read_config
+from engine.chat import Chat, Problem
+from pretrained import find_model, load_model
+from pretrained.hub import snapshot_commit
+from pretrained.loading import export_model, read_config
 
 LLAMA3 = dict(rope_type="llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0)
 PHI = dict(

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pytest
 from test_data import jsonl, load, parquet  # noqa: F401 (load is a fixture)
 
-import datafiles
-from data import INSTRUCTION, load_problems
-from problems import fingerprint, load_benchmarks, load_set
+from data import files as datafiles
+from data import load_problems
+from data.problems import INSTRUCTION
+from harness.sets import fingerprint, load_benchmarks, load_set
 
 # ruff: noqa: F811
 FAULTS = Path(__file__).parent / "faults"

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import reference
 import train
 import update
-from _internal.weight_names import hub_tensors
+from pretrained.decoder import hub_tensors
 
 
 @pytest.fixture(scope="module")

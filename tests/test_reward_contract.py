@@ -7,11 +7,12 @@ import sys
 import pytest
 from tiny import BOS, END, START, write_model
 
-from _internal import reward_calls
-from chat import Chat
 from configurator import InputError
-from data import Problem, load_problems
-from grading import Grader, Response, RewardError, has_text_prompts
+from data import load_problems
+from engine.chat import Chat, Problem
+from harness import custom_rewards as reward_calls
+from harness.custom_rewards import RewardError
+from harness.grading import Grader, Response, has_text_prompts
 from rollout import Group
 
 RECORDED = """

@@ -11,11 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopPLogitsWarper
 
 import rollout
-from _internal.slots import Slots
-from chat import Chat
-from data import Problem
+from engine.chat import Chat, Problem
 from pretrained import find_model, load_model
-from rollout import Sampling, sample
+from rollout import Sampling, Slots, sample
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [5], [5, 6, 30], list(range(40, 75)), [5, 6, 30]]
 KEYS = [(0, 1, i) for i in range(len(PROMPTS))]

@@ -14,12 +14,11 @@ from tiny import CPU, ROOT, flags, log, oracle, weights
 import compare
 import eval as evaluation
 import train
-from chat import Chat
-from checkpoint import atomic
-from data import Problem
+from engine.chat import Chat, Problem
+from harness.files import atomic
+from harness.runfolder import RunFolder
 from pretrained import load_model
 from rollout import Sampling, sample
-from runfolder import RunFolder
 
 BEST = dict(validation=12, eval_every=1, eval_data="", max_steps=5, save_every=1, keep_checkpoints=9, lr=0.01)
 

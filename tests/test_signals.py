@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 from tiny import ROOT, flags, log
 
-from ranks import stop_requests
+from engine.ranks import stop_requests
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 # Takes its standard input as its terminal, ignores SIGHUP as nohup does, and then becomes the command.

@@ -10,10 +10,8 @@ from tiny import flags, log
 
 import eval as evaluation
 import train
-from _internal.constant_rewards import FIRST_STEPS, ConstantRewards
-from chat import Chat
-from data import Problem
-from grading import Grader, Response
+from engine.chat import Chat, Problem
+from harness.grading import FIRST_STEPS, ConstantRewards, Grader, Response
 
 REWARDS = """
 def size(response, problem): return {"reward": len(response), "tagged": "</answer>" in response}

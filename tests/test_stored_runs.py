@@ -14,10 +14,10 @@ from transformers import AutoTokenizer
 
 import eval as evaluation
 import train
-from _internal.stored import train_defaults
-from chat import Chat
-from pretrained import read_config
-from run import Run
+from engine.chat import Chat
+from harness.run import Run
+from harness.settings import train_defaults
+from pretrained.loading import read_config
 
 SMALL = dict(prompts_per_step=2, max_new_tokens=4)
 

@@ -7,8 +7,8 @@ import pytest
 from mock_hub import hub  # noqa: F401 (a fixture)
 from test_data import jsonl
 
-from _internal.rows import RowReader
-from _internal.run_sets import load_run_sets, stored_validation
+from data.rows import RowReader
+from harness.sets import load_run_sets, stored_validation
 
 # ruff: noqa: F811
 FIRST = {"question_column": "", "answer_column": "", "instruction": "", "reward": "", "eval_limit": 0, "validation": 0}

@@ -11,16 +11,16 @@ import pytest
 import torch
 from tiny import CPU, ROOT, oracle, oracle_logp, write_model
 
-import launch
 import train
-from chat import Chat
-from data import Problem, load_problems, overlap
-from grading import Graded
-from launch import checked_settings
+from data import load_problems
+from engine.chat import Chat, Problem
+from harness import launch
+from harness.files import read_log
+from harness.launch import checked_settings
+from harness.sets import overlap
 from pretrained import load_model
 from reward import is_correct
-from rollout import Group
-from runfolder import read_log
+from rollout import Graded, Group
 from study import checks, diagnose, disk, plan, report, run, tasks
 from study.pretrain import pretrain
 

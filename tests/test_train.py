@@ -11,8 +11,8 @@ import configurator
 import train
 import update
 from bicc import OPENING
-from data import Problem
-from grading import Grader
+from engine.chat import Problem
+from harness.grading import Grader
 
 REWARDS = f"{ROOT}/tests/rewards.py"
 

@@ -19,13 +19,14 @@ from torch import nn
 
 import eval as evaluation
 import train
-from _internal import recompute
-from _internal.weight_names import hub_tensors
+from engine import memory as recompute
+from engine.passes import accumulate_gradient, log_probs
+from engine.transformers_model import TransformersModel
 from model import Decoder
-from passes import accumulate_gradient, log_probs
-from pretrained import describe_config, export_model, find_model, load_model, parameter_sizes, read_config
+from pretrained import find_model, load_model
+from pretrained.decoder import hub_tensors
+from pretrained.loading import describe_config, export_model, parameter_sizes, read_config
 from rollout import Sampling, sample
-from transformers_model import TransformersModel
 
 PROMPTS = [[5, 6, 7, 8, 9, END, 11], [5], list(range(40, 53))]
 KEYS = [(0,), (1,), (2,)]

@@ -10,13 +10,11 @@ import torch
 from tiny import CPU, ROOT, oracle_logp, relative_error, settings
 
 import update
-from _internal.weight_names import hub_tensors
-from chat import Chat
-from data import Problem
-from grading import Graded
+from engine.chat import Chat, Problem
+from engine.ranks import Ranks
 from pretrained import load_model
-from ranks import Ranks
-from rollout import Group
+from pretrained.decoder import hub_tensors
+from rollout import Graded, Group
 
 
 @pytest.fixture(scope="module")

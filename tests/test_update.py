@@ -10,15 +10,13 @@ from tiny import CPU, END, oracle, oracle_logp, relative_error, settings
 
 import bicc
 import update
-from _internal.weight_names import hub_tensors
-from chat import Chat
-from data import Problem
-from grading import Graded
-from metrics import StepReport
+from engine.chat import Chat, Problem
+from engine.ranks import Ranks
+from harness.metrics import StepReport
+from harness.variance import baseline_variances
 from pretrained import load_model
-from ranks import Ranks
-from rollout import Group, Sampling, sample
-from variance import baseline_variances
+from pretrained.decoder import hub_tensors
+from rollout import Graded, Group, Sampling, sample
 
 NEW, T = 12, 0.8
 METHOD = dict(temperature=T, max_new_tokens=NEW, micro_batch_tokens=150, context_share=0.1)

@@ -78,7 +78,7 @@ def oracle_logp(model, prefix, answer, temperature=1.0):
 
 
 def our_logits(model, ids):
-    from tree import Tree
+    from engine.tree import Tree
 
     tree = Tree([ids], CPU)
     return model.logits(model.hidden(tree.tokens, tree.positions, tree.attend))

@@ -1,0 +1,391 @@
+"""Rows and their line numbers from JSON, CSV, parquet or Arrow files, on disk or on the Hugging Face hub."""
+
+import csv
+import glob
+import gzip
+import io
+import itertools
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from configurator import InputError
+from pretrained.hub import commit_of, first_line, hub_errors, split_revision
+
+_Rows = Iterator[tuple[int, dict[str, Any]]]
+
+_MAX_MB = {".jsonl": 500, ".ndjson": 500, ".json": 500, ".csv": 500, ".tsv": 500, ".parquet": 2000, ".arrow": 2000}
+_MAX_PARQUET_ROWS = 5_000_000
+_BLOCK_BYTES = 2**24
+_BATCH_ROWS = 256  # of parquet that become Python objects at once
+_HEADER_LINES = 30  # how far down a table's header may be
+_NAMES_SHOWN = 4
+_HUB_TIMEOUT_SECONDS = 30
+# A revision holds no slash, unless that is written %2F or the revision is one of the hub's own refs.
+_HUB_FILE = re.compile(r"hf://(?:datasets/)?+(?P<repo>[^/@]+/[^/@]+(?:@(?:refs/(?:convert|pr)/)?+[^/]+)?)/(?P<file>.+)")
+# In a folder: hidden files, and the metadata and caches of the `datasets` library.
+_NOT_ROWS = re.compile(r"(^|/)(\.|__|cache-\w+\.arrow$|(state|dataset_(infos?|dict))\.json$)")
+_SPLIT = re.compile(
+    r"(?<![a-z])((?P<train>train(ing)?)|(?P<test>test(ing|mini)?|(held|hold).?out)|(?P<dev>dev|e?val(id|u)?(ation)?))"
+    r"(s|set|data)?(?![a-z])"
+)
+_TURN = r"""\s*\{(\s*"(from|value|role|content)"\s*:\s*"(\\.|[^"\\])*+"\s*,?){2}\s*\}"""  # a chat message in JSON
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # JSON files joined with `cat` have a BOM in the middle
+
+# What a spreadsheet does to a value on saving. The original cannot be told from the file.
+_MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_DAMAGE = {
+    r"-?\d\.\d{4,5}E\+[1-9]\d": "looks rounded by a spreadsheet; format the column as text and write every digit",
+    rf"\d\d?-{_MONTH}|{_MONTH}-\d\d": "looks like a fraction that a spreadsheet made a date; format the column as text",
+    r"#(NAME\?|VALUE!|REF!|NUM!|DIV/0!|N/A)": "is a spreadsheet's error value",
+}
+_DECIMAL_COMMA = {r"-?[\d.]*\d,\d+": "may have a decimal comma; write 1.5 for a decimal, 1500, or '1, 5' for a list"}
+
+
+@dataclass
+class Sources:
+    """Reading fills this in. A commit that is here beforehand is read in place of its branch or tag."""
+
+    commits: dict[str, str] = field(default_factory=dict)  # by "owner/repo" or "owner/repo@revision", as it was named
+    read: list[Path | str] = field(default_factory=list)  # files, and the names of built-in sets
+
+    def checksum(self, flags: object) -> int:
+        """A checksum of the files' bytes, and of the flags that they were read with."""
+        crc = zlib.crc32(repr(flags).encode())
+        for source in dict.fromkeys(self.read):
+            if isinstance(source, str):
+                crc = zlib.crc32(source.encode(), crc)
+                continue
+            with source.open("rb") as file:
+                while block := file.read(_BLOCK_BYTES):
+                    crc = zlib.crc32(block, crc)
+        return crc
+
+
+class DoubtfulCell(str):
+    """A table cell that must not serve as a gold answer, for the reason in `why`. Harmless in other columns."""
+
+    why: str
+
+
+class _WrittenFloat(float):
+    """A JSON number whose str() has the digits as written, which a float alone may round."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+_JSON = json.JSONDecoder(parse_float=_WrittenFloat, strict=False)
+
+
+def read_split(
+    spec: str, split: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield (line, row) from one file, or ("file:line", row) from the `split` files of a folder or a glob."""
+    root = os.path.expanduser(spec)
+    matches = [root] if os.path.exists(root) else glob.glob(root, recursive=True)
+    if not matches or os.path.isfile(root):
+        for line, row in read_rows(spec, header_names, report, sources):
+            yield str(line), row
+        return
+    while not os.path.isdir(root or "."):  # up to the folder that a glob starts in
+        root = os.path.dirname(root)
+    for name in _choose_files(spec, _data_files(matches, root), split, report):
+        for line, row in read_rows(os.path.join(root, name), header_names, report, sources):
+            yield f"{name}:{line}", row
+
+
+def _data_files(matches: list[str], root: str) -> set[str]:
+    """The files of rows that are among the matches or below them, relative to `root`."""
+    paths = []
+    for match in map(Path, matches):
+        paths += [match, *match.rglob("*")]
+    names = {path.relative_to(root).as_posix() for path in paths if path.is_file()}
+    return {name for name in names if _format(name) in _MAX_MB and not _NOT_ROWS.search(name)}
+
+
+def _choose_files(spec: str, names: set[str], split: str, report: Callable[[str], None]) -> list[str]:
+    """The files of the one split that suits `split` best, in the order to read them."""
+    by_split: dict[str, list[str]] = {}
+    for name in sorted(names):
+        by_split.setdefault(_split_of(name), []).append(name)
+    preferred = ("train", "") if split == "train" else ("test", "dev", "", "train")
+    present = [kind for kind in preferred if kind in by_split]
+    if not present:
+        cause = "only files of a test or validation split; to train on one, name it" if names else "no data files"
+        raise InputError(f"{spec}: found {cause}")
+    chosen = by_split[present[0]]
+
+    if others := names - set(chosen):
+        report(f"{spec}: left out {len(others):,} file(s) of other splits, such as {min(others)}")
+    are_shards = len({re.sub(r"\d+", "", Path(name).name) for name in chosen}) == 1
+    if not are_shards:
+        shown = chosen if len(chosen) <= _NAMES_SHOWN else [*chosen[:_NAMES_SHOWN], "..."]
+        report(f"{spec}: read {len(chosen):,} files as one set: {', '.join(shown)}")
+    return sorted(chosen, key=_with_padded_numbers)
+
+
+def _with_padded_numbers(name: str) -> str:
+    """A sort key that puts 2.json before 10.json."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), Path(name).name)
+
+
+def _split_of(name: str) -> str:
+    """The last split word in a path, or "". A test word in the file's own name, or a folder called test, overrules."""
+    path = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()  # mathTest has the word test in it
+    *folders, file = path.split("/")
+    if "test" in folders or "test" in _split_words(file):
+        return "test"
+    words = _split_words(path)
+    return words[-1] if words else ""
+
+
+def _split_words(text: str) -> list[str]:
+    kinds = []
+    for match in _SPLIT.finditer(text):
+        kinds += [kind for kind, word in match.groupdict().items() if word]
+    return kinds
+
+
+def read_rows(
+    spec: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources | None = None
+) -> _Rows:
+    """Yield (line, row) from a path or `hf://owner/repo/file`. Parquet has no lines, so its rows count from 1.
+
+    The header of a CSV or TSV file is the line that holds most of the lower-case `header_names`.
+    """
+    suffix = _format(spec)
+    if suffix not in _MAX_MB:
+        raise InputError(f"{spec}: expected a path or hf://owner/repo/file that ends in one of {', '.join(_MAX_MB)}")
+    sources = sources or Sources()
+    path = _download(spec, sources.commits) if spec.startswith("hf://") else Path(spec).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"{spec}: no such file")
+    _check_size(spec, path.stat().st_size)
+    sources.read.append(path)
+
+    if suffix in (".parquet", ".arrow"):
+        return _arrow_rows(spec, path)
+    raw = _unzip(spec, path) if spec.lower().endswith(".gz") else path.read_bytes()
+    text = _decode(spec, raw)
+    if not text or text.isspace():
+        raise InputError(f"{spec}: the file is empty")
+    if suffix in (".csv", ".tsv"):
+        return _table_rows(spec, text, header_names, report)
+    return _json_rows(spec, text)
+
+
+def header_advice(spec: str) -> str:
+    """The end of a message about a table whose columns were not found. It is "" for other formats."""
+    if _format(spec) not in (".csv", ".tsv"):
+        return ""
+    return ". If the file has no header, add a first line that names its columns, such as question and answer"
+
+
+def _format(spec: str) -> str:
+    return Path(spec.lower().removesuffix(".gz")).suffix
+
+
+def _check_size(spec: str, size: int) -> None:
+    limit = _MAX_MB[_format(spec)]
+    if size > limit * 10**6:
+        raise InputError(f"{spec}: {size / 1e6:,.0f} MB is over the limit of {limit:,} MB for this format")
+
+
+def _unzip(spec: str, path: Path) -> bytes:
+    limit = _MAX_MB[_format(spec)]
+    try:
+        with gzip.open(path) as file:
+            raw = file.read(limit * 10**6 + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{spec}: not a readable gzip file: {error}") from None
+    if len(raw) > limit * 10**6:
+        raise InputError(f"{spec}: unpacked, it is over the limit of {limit:,} MB for this format")
+    return raw
+
+
+def _download(spec: str, commits: dict[str, str]) -> Path:
+    """The file in the hub's cache. Its repository is read at the commit in `commits`, or else adds its own there."""
+    import huggingface_hub as hub  # slow to import, and local files do not need it
+    from huggingface_hub import errors
+
+    address = _HUB_FILE.fullmatch(spec)
+    if not address:
+        raise InputError(f"{spec}: write a hub file as hf://owner/repo/path.ext or hf://owner/repo@revision/path.ext")
+    named = unquote(address["repo"])
+    filename = address["file"]
+    repo, revision = split_revision(named)
+    revision = commits.get(named, revision)
+
+    size = 0
+    offline = False
+    try:
+        url = hub.hf_hub_url(repo, filename, repo_type="dataset", revision=revision)
+        size = hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS).size or 0
+    except Exception as error:
+        # If the hub answered, the download below names the fault. If not, try the cache without a wait for retries.
+        offline = not isinstance(error, errors.HfHubHTTPError | ValueError)
+    _check_size(spec, size)
+    with hub_errors(spec, f"data set {repo}", filename):
+        path = Path(
+            hub.hf_hub_download(repo, filename, repo_type="dataset", revision=revision, local_files_only=offline)
+        )
+    commits[named] = commit_of(path)
+    return path
+
+
+def _decode(spec: str, raw: bytes) -> str:
+    encoding = json.detect_encoding(raw)  # UTF-8, -16 or -32, with or without a BOM
+    try:
+        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise InputError(f"{spec}:{line}: not valid UTF-8 (Windows-1252?); save the file as UTF-8") from None
+
+
+def _json_rows(spec: str, text: str) -> _Rows:
+    """Read objects one by one, so that each has a line number, whether they stand alone or in a list."""
+    opening = re.match(rf"\s*\[(?!{_TURN})", text)  # a list of turns is one row, and not a list of rows
+    in_list = opening is not None
+    position = opening.end() if opening else 0
+    line = 1
+    counted = 0  # the position up to which `line` has counted line ends
+    while (position := _skip_separators(text, position)) < len(text):
+        line += text.count("\n", counted, position)
+        counted = position
+        if in_list and text[position] == "]":
+            in_list = False
+            position += 1
+            continue
+        try:
+            row, position = _JSON.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            raise InputError(f"{spec}:{line}: not valid JSON: {cause}") from None
+        except (ValueError, RecursionError):
+            raise InputError(f"{spec}:{line}: a number is too long, or the nesting too deep") from None
+        if isinstance(row, list) and len(row) > 1 and isinstance(row[-1], dict):  # turns, the last with the gold
+            row = row[-1] | {"prompt": row[:-1]}
+        if not isinstance(row, dict):
+            raise InputError(f"{spec}:{line}: expected an object {{...}}, found {str(row)[:40]!r}")
+        yield line, row
+    if in_list:
+        raise InputError(f"{spec}:{line}: the list is not closed after this row; is the file cut short?")
+
+
+def _skip_separators(text: str, position: int) -> int:
+    separators = _BETWEEN_ROWS.match(text, position)
+    return separators.end() if separators else position
+
+
+def _find_header(spec: str, lines: list[str], names: Collection[str]) -> tuple[int, str]:
+    """Return the header's index and the delimiter. csv.Sniffer is no help: LaTeX is full of commas."""
+
+    def fit(choice: tuple[int, str]) -> tuple[int, bool, bool]:
+        index, delimiter = choice
+        cells = next(csv.reader([lines[index]], delimiter=delimiter), [])
+        filled = [cell.strip().lower() for cell in cells if cell.strip()]
+        known = {cell for cell in filled if cell in names}
+        return len(known), len(filled) > 1, bool(filled)  # a title that is a known name has just one cell
+
+    delimiters = "\t,;|" if _format(spec) == ".tsv" else ",;\t|"
+    return max(itertools.product(range(len(lines)), delimiters), key=fit)
+
+
+def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[str], None]) -> _Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = io.StringIO(text)
+    head = list(itertools.islice(lines, _HEADER_LINES))
+    start, delimiter = _find_header(spec, head, names)
+    if any(re.search(r"\w", above) for above in head[:start]):
+        report(f"{spec}: the header is on line {start + 1}; skipped the text above it")
+    doubts = _doubts(text, delimiter)
+    # Without `strict`, a stray quote would swallow the rows after it.
+    reader = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
+    header: list[str] = []
+    width = 0  # the header's cells up to its last name
+    while True:
+        line = start + reader.line_num + 1
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise InputError(f'{spec}:{line}: bad quoting ({error}); inside a quoted cell, write " as ""') from None
+        if not header:
+            header = cells
+            if twice := [name for name in header if name.lower() in names and header.count(name) > 1]:
+                raise InputError(f"{spec}:{line}: two columns are named {twice[0]!r}")
+            width = max((index + 1 for index, name in enumerate(header) if name), default=0)
+        elif cells == header:
+            report(f"{spec}:{line}: skipped a repeat of the header")
+        elif any(cells[width:]):
+            advice = "" if any(name.lower() in names for name in header) else header_advice(spec)
+            raise InputError(
+                f"{spec}:{line}: more cells than the header has; quote cells that hold {delimiter!r}{advice}"
+            )
+        elif any(cells):
+            pairs = itertools.zip_longest(header, cells, fillvalue="")
+            yield line, {name: _mark(cell, doubts) for name, cell in pairs if name}
+
+
+def _doubts(text: str, delimiter: str) -> dict[re.Pattern[str], str]:
+    """The cells of this table that cannot serve as a gold, each with the reason."""
+    # Semicolons come from locales with a decimal comma. Tabs may too, unless some cell has a decimal point.
+    decimal_commas = delimiter == ";" or (delimiter == "\t" and not re.search(r"(?m)(^|\t)-?\d+\.\d+($|\t)", text))
+    damage = _DAMAGE | _DECIMAL_COMMA if decimal_commas else _DAMAGE
+    return {re.compile(pattern): why for pattern, why in damage.items()}
+
+
+def _mark(cell: str, doubts: dict[re.Pattern[str], str]) -> str:
+    for pattern, why in doubts.items():
+        if pattern.fullmatch(cell):
+            cell = DoubtfulCell(cell)
+            cell.why = why
+    return cell
+
+
+def _arrow_rows(spec: str, path: Path) -> _Rows:
+    kind = _format(spec)[1:]
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise InputError(f"{spec}: reading {kind} needs pyarrow: pip install pyarrow") from None
+    try:
+        if kind == "parquet":  # small batches and a read buffer keep memory flat even if the file is one huge row group
+            file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+            count = file.metadata.num_rows
+            schema = file.schema_arrow
+            batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+        else:
+            table = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+            count = len(table)
+            schema = table.schema
+            batches = table.to_batches(_BATCH_ROWS)
+        if count > _MAX_PARQUET_ROWS:
+            raise InputError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
+        if pa.float32() in schema.types:  # widen by way of text, or 0.1 becomes 0.10000000149
+            as_text = _retyped(schema, pa.string())
+            as_double = _retyped(schema, pa.float64())
+            batches = (batch.cast(as_text).cast(as_double) for batch in batches)
+        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        yield from enumerate(rows, 1)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{spec}: not a readable {kind} file: {first_line(error)}") from None
+
+
+def _retyped(schema: Any, new_type: Any) -> Any:
+    """The Arrow schema with `new_type` in place of float32."""
+    import pyarrow as pa
+
+    return pa.schema(column.with_type(new_type) if column.type == pa.float32() else column for column in schema)

@@ -1,0 +1,1 @@
+"""Tensors and processes. Nothing here knows the method."""

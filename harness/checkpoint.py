@@ -1,0 +1,162 @@
+"""Checkpoints: written whole or not at all, verified before they are read, and readable on any number of ranks.
+
+checkpoints/step-000020/ holds a safetensors file from each rank, and manifest.json with the format and each file's
+checksum. A rank stores the parameters whose Adam state it holds, as "<parameter>/weight", "/exp_avg" and so on.
+No random state or data cursor is stored, because both are functions of the seed and the step.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from configurator import InputError
+from engine.ranks import Ranks
+from harness.files import atomic, checksum, remove
+
+FORMAT = 1
+_NUMBER = ".number"  # ends the key of a state that is no tensor, as in some optimizers that a fork may use
+_OUR_FILES = re.compile(r"manifest\.json|rank-\d+\.safetensors")
+_RESUMED = "resumed_from_checkpoint"  # an attribute of each weight that a resume has loaded
+
+
+def _folders(root: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    folders = {}
+    for path in root.glob("step-*"):
+        number = path.name.removeprefix("step-")
+        if number.isdecimal():
+            folders[int(number)] = path
+    return dict(sorted(folders.items()))
+
+
+def _own_parameters(model: nn.Module, optimizer: Optimizer) -> tuple[Optimizer, dict[str, Tensor]]:
+    """The optimizer that holds this rank's state, and its parameters.
+
+    ZeroRedundancyOptimizer's own state_dict is not used: it gathers through GPU memory, can mix steps, and on
+    loading overwrites the learning rate.
+    """
+    local = getattr(optimizer, "optim", optimizer)
+    own = {p for group in local.param_groups for p in group["params"]}
+    return local, {name: p for name, p in model.named_parameters() if p in own}
+
+
+def _own_tensors(model: nn.Module, optimizer: Optimizer, rank: int) -> dict[str, Tensor]:
+    """This rank's shard of a checkpoint."""
+    local, parameters = _own_parameters(model, optimizer)
+    if rank == 0:  # a layer that was frozen on resuming must not fall back to the source's weights
+        optimized = {p for group in optimizer.param_groups for p in group["params"]}
+        for name, weight in model.named_parameters():
+            if hasattr(weight, _RESUMED) and weight not in optimized:
+                parameters[name] = weight
+    tensors = {}
+    for name, p in parameters.items():
+        tensors[f"{name}/weight"] = p.detach()
+        for kind, value in local.state.get(p, {}).items():
+            if torch.is_tensor(value):
+                tensors[f"{name}/{kind}"] = value.detach()
+            elif value is not None:
+                dtype = torch.float64 if isinstance(value, float) else None
+                tensors[f"{name}/{kind}{_NUMBER}"] = torch.as_tensor(value, dtype=dtype)
+    return tensors
+
+
+def _holds_only_our_files(folder: Path) -> bool:
+    return not folder.is_symlink() and all(_OUR_FILES.fullmatch(name) for name in os.listdir(folder))
+
+
+def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: Ranks, keep: int) -> None:
+    """All ranks call this. Older checkpoints go only after the new one is whole, unless a user put files there."""
+    folder = root / f"step-{step:06d}"
+    shards = root / ".shards"
+    tensors = _own_tensors(model, optimizer, ranks.rank)
+
+    def clear_leftovers() -> None:
+        for path in (shards, *root.glob(".step-*")):
+            remove(path)
+
+    def write_shard() -> tuple[str, int]:
+        shards.mkdir(parents=True, exist_ok=True)
+        path = shards / f"rank-{ranks.rank}.safetensors"
+        with atomic(path) as partial:
+            save_file(tensors, partial)
+        return path.name, checksum([path])
+
+    def publish() -> None:
+        with atomic(folder) as partial:
+            shards.rename(partial)
+            (partial / "manifest.json").write_text(json.dumps({"format": FORMAT, "step": step, "crc32": checksums}))
+        so_far = [path for saved, path in _folders(root).items() if saved <= step]
+        for old in so_far[:-keep]:
+            if _holds_only_our_files(old):
+                shutil.rmtree(old.rename(shards))  # renamed first, so that a kill leaves no half of one
+
+    ranks.first(clear_leftovers)
+    try:
+        checksums = dict(ranks.each(write_shard))
+    except OSError:
+        ranks.first(clear_leftovers)  # on a full disk, give the space back
+        raise
+    ranks.first(publish)
+
+
+def verified_format(folder: Path) -> int:
+    """A checkpoint's format. If it is one that this version reads, every file has passed its checksum."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    if manifest["format"] <= FORMAT:
+        for name, crc in manifest["crc32"].items():
+            if checksum([folder / name]) != crc:
+                raise InputError(f"{name} fails its checksum")
+    return manifest["format"]
+
+
+def find_newest(root: Path, warn: Callable[[str], None]) -> tuple[int, Path | None]:
+    """The step and folder of the newest checkpoint that is whole, or (0, None) if there are none at all."""
+    folders = _folders(root)
+    for step, folder in reversed(folders.items()):
+        try:
+            found = verified_format(folder)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            warn(f"warning: checkpoint {folder} is damaged ({error}), so the one before it is tried")
+            continue
+        if found > FORMAT:
+            raise InputError(f"{folder} has format {found} and this version reads {FORMAT}: upgrade bicc-rcc")
+        return step, folder
+    if folders:
+        raise InputError(f"no checkpoint in {root} is whole; move that folder away to start again from step 0")
+    return 0, None
+
+
+def _stored_tensors(folder: Path) -> Iterator[tuple[safe_open, str]]:
+    """Each key of the checkpoint with its open file, so that a rank reads only the tensors that it needs."""
+    for shard in json.loads((folder / "manifest.json").read_bytes())["crc32"]:
+        with safe_open(folder / shard, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                yield file, key
+
+
+@torch.no_grad()
+def load(folder: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
+    """With no optimizer, the weights alone."""
+    local, own = _own_parameters(model, optimizer) if optimizer else (None, {})
+    parameters = dict(model.named_parameters())
+    for file, key in _stored_tensors(folder):
+        name, kind = key.split("/")
+        if name not in parameters:
+            raise InputError(f"{folder} holds {name}, which this model lacks; it is from another fork")
+        p = parameters[name]
+        if kind == "weight":
+            p.copy_(file.get_tensor(key))
+            if optimizer:  # a resume, and not a --model, which is loaded again each time
+                setattr(p, _RESUMED, True)
+        elif local and name in own:
+            value = file.get_tensor(key).to(p.device, copy=True)  # fused AdamW wants even its step count there
+            local.state[p][kind.removesuffix(_NUMBER)] = value.item() if kind.endswith(_NUMBER) else value

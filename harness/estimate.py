@@ -1,0 +1,268 @@
+"""The estimate of a rank's peak memory, and the settings under which a run would fit."""
+
+import heapq
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import torch
+
+from bicc import context_budget
+from engine.logprobs import MAX_LOGITS
+from engine.transformers_model import TransformersConfig
+from model import Config
+from pretrained.loading import parameter_sizes
+from rollout import USABLE, slot_bytes
+
+GB = 1e9
+RUNTIME_BYTES = {"cpu": 0.6 * GB, "cuda": 2 * GB}  # beside our tensors: Python's, or CUDA's and NCCL's
+FP32 = 4  # bytes
+ADAM = 2 * FP32  # its two moments
+
+_PREFILL_TOKENS = 1024  # of one pass over prompts
+_PREFILL_COPIES = 3  # of that pass's keys and values
+_LOGIT_COPIES = 3  # a logit, its log-softmax and its gradient
+_USUAL_MLP_RATIO = 4  # of an MLP's width to the model's, where the layers are not ours
+_SMALL_MICRO_BATCH = {"cpu": 256, "cuda": 2048}  # the least that the advice suggests
+_LORA_RANK = 16  # likewise
+
+
+class Estimate(NamedTuple):
+    held: float  # GB at all times
+    sampling: float  # GB at the peak
+    updating: float  # GB at the peak
+    answers_at_once: int  # in the sampler
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What decides a rank's memory. The fields from `dtype` to `memory_gb` are train.py's settings."""
+
+    config: Config | TransformersConfig
+    cuda: bool
+    ranks: int
+    prompt_tokens: int
+    reference: bool
+    dtype: str
+    lora_rank: int
+    bicc: bool
+    context_share: float
+    group_size: int
+    prompts_per_step: int
+    max_new_tokens: int
+    variance_every: int
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    cache_gb: float | None
+    memory_gb: float
+
+    def estimate(self) -> Estimate:
+        """Every answer is taken to reach max_new_tokens. `python -m bench.counts` checks this against the code."""
+        sampling, answers_at_once = self._sampling_bytes()
+        updating = self._held_bytes() + self._gradient_bytes() + self._pass_bytes()
+        return Estimate(self._held_bytes() / GB, sampling / GB, updating / GB, answers_at_once)
+
+    def peak_gb(self) -> float:
+        estimate = self.estimate()
+        return max(estimate.sampling, estimate.updating)
+
+    @property
+    def rough(self) -> bool:
+        """On transformers' layers, the activations and the cache are guessed as if the model were a plain Llama."""
+        return not isinstance(self.config, Config)
+
+    def known_gb(self) -> float:
+        """The weights, their gradients, Adam's state and the reference model."""
+        return (self._held_bytes() - RUNTIME_BYTES[self.device] + self._gradient_bytes()) / GB
+
+    def needed_gb(self) -> float:
+        """What the device must have. No run is refused on a guess."""
+        return self.known_gb() if self.rough else self.peak_gb()
+
+    def fits(self) -> bool:
+        return self.needed_gb() <= self.memory_gb
+
+    def advice(self, half: str) -> str:
+        """The mildest change of settings that fits, and the fewest ranks that do. `half` is the GPU's 16-bit dtype."""
+        ways = []
+        for changes in _changes_from_mildest(self, half):
+            if changes and replace(self, **changes).fits():
+                ways.append(_as_flags(self, changes))
+                break
+        for ranks in (2, 4, 8, 16):
+            if self.cuda and ranks > self.ranks and replace(self, ranks=ranks).fits():
+                ways.append(f"on {ranks} GPUs")
+                break
+        if not ways:
+            return "Use a smaller --model"
+        verb = "might" if self.rough else "would"
+        return f"It {verb} fit " + ", or ".join(ways)
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.cuda else "cpu"
+
+    @property
+    def parameters(self) -> int:
+        trained, frozen = parameter_sizes(self.config, 0)
+        return sum(trained) + frozen
+
+    @property
+    def trained_sizes(self) -> Sequence[int]:
+        """The elements of each tensor that the optimizer gets."""
+        trained, _ = parameter_sizes(self.config, self.lora_rank)
+        return trained
+
+    def adam_bytes(self) -> int:
+        """On the rank that holds the most."""
+        return ADAM * largest_shard(self.trained_sizes, self.ranks)
+
+    @property
+    def _itemsize(self) -> int:
+        """Bytes of a number in the compute dtype."""
+        return FP32 if self.dtype == "float32" else 2
+
+    @property
+    def _answers(self) -> int:
+        return math.ceil(self.prompts_per_step / self.ranks) * self.group_size
+
+    def _reference_bytes(self) -> int:
+        """Under LoRA the reference is the base model, and costs nothing."""
+        return self._itemsize * self.parameters if self.reference and not self.lora_rank else 0
+
+    def _held_bytes(self) -> float:
+        trained, frozen = parameter_sizes(self.config, self.lora_rank)
+        weights = FP32 * sum(trained) + self._itemsize * frozen
+        return RUNTIME_BYTES[self.device] + weights + self.adam_bytes() + self._reference_bytes()
+
+    def _gradient_bytes(self) -> int:
+        copies = 2 if self.variance_every else 1
+        return copies * FP32 * sum(self.trained_sizes)
+
+    def _cast_bytes(self) -> int:
+        """Trained weights are fp32, so computing in half precision takes a copy of them."""
+        return 0 if self.lora_rank or self._itemsize == FP32 else self._itemsize * self.parameters
+
+    def _sampling_bytes(self) -> tuple[float, int]:
+        """The peak, and how many answers the KV cache holds."""
+        beside_cache = self._held_bytes() + self._cast_bytes()
+        if self.cuda:  # the reference waits on the host
+            beside_cache -= self._reference_bytes()
+        elif self.lora_rank:  # the merged blocks, which on a GPU take the place of the base's
+            embedding = self.config.vocab_size * self.config.width
+            beside_cache += self._itemsize * (self.parameters - embedding)
+
+        prefill_tokens = min(max(_PREFILL_TOKENS, self.prompt_tokens), self._answers * self.prompt_tokens)
+        prefill = _PREFILL_COPIES * slot_bytes(self.config, prefill_tokens, self._itemsize, False)
+        if self.cuda:
+            memory = self.memory_gb * GB
+            free = min(USABLE * memory, memory - prefill) - beside_cache
+            cache_bound = min(free, (self.cache_gb or math.inf) * GB)
+        else:
+            cache_bound = (self.cache_gb or 1) * GB
+        cache_itemsize = FP32 if self.rough else self._itemsize
+        slot = slot_bytes(self.config, self.prompt_tokens + self.max_new_tokens, cache_itemsize, self.cuda)
+        answers_at_once = max(1, min(self._answers, int(cache_bound // slot)))
+
+        afterwards = self._held_bytes()
+        if self.ranks > 1:  # DDP's buckets of gradients come back when sampling ends
+            afterwards += FP32 * sum(self.trained_sizes)
+        return max(beside_cache + answers_at_once * slot + prefill, afterwards), answers_at_once
+
+    def _pass_bytes(self) -> int:
+        """What the forward and backward pass of one micro-batch keep."""
+        config = self.config
+        prefix = self.prompt_tokens
+        if self.bicc:
+            prefix += context_budget(self.context_share, self.prompt_tokens, self.max_new_tokens)
+        sequence = min(config.window, prefix + self.max_new_tokens)
+        tokens = max(sequence, min(self.micro_batch_tokens, self._answers * sequence))  # a sequence is never split
+
+        if self.activation_checkpointing:  # each layer's input, and one layer's activations with their gradients
+            activations = tokens * (FP32 * config.width * config.layers + 2 * self._layer_bytes_per_token())
+        else:
+            activations = tokens * config.layers * self._layer_bytes_per_token() + self._cast_bytes()
+
+        head = _LOGIT_COPIES * FP32 * min(tokens * config.vocab_size, MAX_LOGITS[self.device])
+        if not self.lora_rank:  # one more gradient of the head's matrix, and its cast copy
+            head += FP32 * config.vocab_size * config.width
+            if self._itemsize != FP32:
+                head += self._itemsize * config.vocab_size * config.width
+        if self.rough:  # transformers' layers share no prefix
+            return activations + head
+
+        # The shared prefix's keys and values are kept in fp32 with their gradient, and once more in the compute dtype.
+        prefix_numbers = 2 * config.kv_heads * config.head_dim * config.layers * min(prefix, sequence)
+        return activations + head + (2 * FP32 + self._itemsize) * prefix_numbers
+
+    def _layer_bytes_per_token(self) -> int:
+        """What autograd keeps of one block."""
+        config = self.config
+        q_width = config.heads * config.head_dim
+        kv_width = config.kv_heads * config.head_dim
+        attention = 3 * q_width + 5 * kv_width  # q and the output, and k and v, which the answers copy
+        if self.cuda and self._itemsize == FP32:  # without flash attention, k and v are repeated for every head
+            attention += 4 * (q_width - kv_width)
+        mlp_width = config.mlp_width if isinstance(config, Config) else _USUAL_MLP_RATIO * config.width
+        gate_and_up = 2 * mlp_width
+        norm_inputs = 2 * config.width
+        if isinstance(config, Config) and config.qk_norm:
+            norm_inputs += 2 * (q_width + kv_width)
+        return FP32 * norm_inputs + self._itemsize * (attention + gate_and_up)
+
+
+def largest_shard(sizes: Sequence[int], ranks: int) -> int:
+    """ZeroRedundancyOptimizer gives out whole tensors, largest first, each to the rank that has least so far."""
+    shards = [0] * ranks
+    for size in sorted(sizes, reverse=True):
+        heapq.heapreplace(shards, shards[0] + size)
+    return max(shards)
+
+
+def _changes_from_mildest(plan: Plan, half: str) -> Iterator[dict[str, Any]]:
+    """First the settings that leave the results alone, then those with LoRA, and then with shorter answers too."""
+    harmless: dict[str, Any] = {
+        "activation_checkpointing": True,
+        "cache_gb": None,
+        "variance_every": 0,
+        "micro_batch_tokens": min(plan.micro_batch_tokens, _SMALL_MICRO_BATCH[plan.device]),
+    }
+    if plan.cuda and plan.dtype == "float32":
+        harmless["dtype"] = half
+
+    lora = {"lora_rank": min(plan.lora_rank or _LORA_RANK, _LORA_RANK)}
+    drastic_changes = [{}, lora]
+    for divisor in (2, 4, 8):
+        if plan.max_new_tokens >= divisor:
+            drastic_changes.append(lora | {"max_new_tokens": plan.max_new_tokens // divisor})
+
+    harmless = _only_new(plan, harmless)
+    for drastic in drastic_changes:
+        for count in range(len(harmless) + 1):
+            for chosen in combinations(harmless.items(), count):
+                yield dict(chosen) | _only_new(plan, drastic)
+
+
+def _only_new(plan: Plan, settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if getattr(plan, name) != value}
+
+
+def _as_flags(plan: Plan, changes: dict[str, Any]) -> str:
+    text = "with"
+    for name, value in changes.items():
+        spelled = "auto" if value is None else str(value).lower()
+        text += f" --{name}={spelled}"
+    if "lora_rank" in changes and not plan.lora_rank:
+        text += " and ten times the --lr"
+    return text
+
+
+def device_gb(device: torch.device) -> float:
+    """What one rank has. On the CPU, the ranks of a node share its memory."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory / GB
+    node_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return node_bytes / int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / GB

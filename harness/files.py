@@ -1,0 +1,142 @@
+"""Files that survive a kill: atomic writes, checksums, and logs of one JSON object a line."""
+
+import json
+import math
+import os
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+_BLOCK_BYTES = 2**24
+
+
+def checksum(paths: Iterable[Path]) -> int:
+    crc = 0
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _copy_the_rest(old: Path, new: Path) -> None:
+    """Copy into the new folder whatever the old one holds under other names."""
+    replaced = os.listdir(new)
+
+    def ignored(folder: str, names: list[str]) -> list[str]:
+        return replaced if folder == str(old) else []
+
+    shutil.copytree(old, new, symlinks=True, ignore=ignored, dirs_exist_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or a folder. It takes the name `path` only once it is whole and on disk.
+
+    A link is followed, and what else a folder held stays in it.
+    """
+    if path.is_symlink():
+        path = path.resolve()
+    partial = path.with_name(f".{path.name}.partial")
+    old = path.with_name(f".{path.name}.old")
+    if old.is_dir() and not path.exists():  # a kill came between the two renames below
+        old.rename(path)
+    remove(partial)
+    try:
+        yield partial
+        if path.is_dir():
+            _copy_the_rest(path, partial)
+        for written in partial.glob("*"):
+            if written.is_file():
+                _sync(written)
+        _sync(partial)
+        remove(old)
+        if path.is_dir():  # a rename replaces a file, but not a folder
+            path.rename(old)
+        partial.replace(path)
+        _sync(path.parent)
+        remove(old)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"could not write {path}: {error}") from error
+    finally:
+        remove(partial)
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def json_line(row: dict[str, Any]) -> str:
+    """Strict JSON, which has no NaN or infinity: those become null, at any depth."""
+    return json.dumps(_finite(row), default=str) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def parse_line(line: bytes) -> dict[str, Any]:
+    """Empty for a line that was left incomplete, as by a kill or a full disk."""
+    if not line.endswith(b"\n"):
+        return {}
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return {}
+    return row if isinstance(row, dict) else {}
+
+
+def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json_line(row) for row in rows)
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint must never be ahead of its logs
+    except OSError as error:
+        raise OSError(f"could not write {path}: {error}") from error
+
+
+def truncate_from(path: Path, step: int) -> None:
+    """Drop this step, all later ones, and an incomplete last line. A missing log is created."""
+    with path.open("ab+") as file:
+        file.seek(0)
+        kept_bytes = 0
+        for line in file:
+            if not line.endswith(b"\n") or parse_line(line).get("step", -1) >= step:
+                break
+            kept_bytes += len(line)
+        file.truncate(kept_bytes)
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a log."""
+    if not path.is_file():
+        return []
+    rows = [parse_line(line) for line in path.read_bytes().splitlines(keepends=True)]
+    return [row for row in rows if row]

@@ -1,0 +1,265 @@
+"""What a step reports: its numbers, a few whole groups, and advice when it cannot be learning."""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import bicc
+import rcc
+import update
+from engine.chat import Chat
+from engine.ranks import Ranks
+from model import Model
+from rollout import MORE_ROOM, Graded, Group
+from update import Answer, Groups, Settings
+
+
+class Means:
+    """Means over all ranks, each value weighted alike wherever it was seen."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
+
+    def add(self, name: str, values: Tensor | Sequence[float] | float) -> None:
+        values = torch.as_tensor(values, dtype=torch.float64)
+        total, count = self._totals[name]
+        self._totals[name] = total + values.sum().item(), count + values.numel()
+
+    def result(self, ranks: Ranks) -> dict[str, float]:
+        """A name that had no values on any rank is left out."""
+        parts = ranks.gather(dict(self._totals))
+        means = {}
+        for name in sorted({name for part in parts for name in part}):
+            totals, counts = zip(*(part[name] for part in parts if name in part), strict=True)
+            if sum(counts):
+                means[name] = sum(totals) / sum(counts)
+        return means
+
+    def add_rollout(self, groups: list[Graded]) -> None:
+        for graded in groups:
+            rewards = [float(graded.rewards[i]) for i in graded.rewarded]
+            self.add("reward", rewards)
+            self.add("right", [graded.right[i] for i in graded.rewarded])
+            self.add("mixed", graded.mixed)
+            self.add("varied", len(set(rewards)) > 1)
+            if rewards:
+                self.add("reward_std", pstdev(rewards))
+            for parts in graded.parts:
+                for name, value in parts.items():
+                    if isinstance(value, int | float):
+                        self.add(f"reward/{name}", value)
+            self.add("length", [len(answer) for answer in graded.group.answers])
+            self.add("cut", [not finished for finished in graded.group.finished])
+            self.add("entropy", torch.cat(graded.group.entropy))
+
+
+class StepReport(Means):
+    """The figures of one step. docs/logs.md explains each, and a fork can log its own with add()."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self.sampled_tokens = 0  # on this rank
+        self._grading_seconds = 0.0
+        self.log_w: dict[Answer, float] = {}  # the mean over each answer's tokens, from its first update
+
+    @contextmanager
+    def grading(self, sampled: list[Group]) -> Iterator[None]:
+        """Count these answers' tokens, and the time that grading them takes."""
+        self.sampled_tokens += sum(len(answer) for group in sampled for answer in group.answers)
+        start = time.perf_counter()
+        yield
+        self._grading_seconds += time.perf_counter() - start
+
+    def result(self, ranks: Ranks) -> dict[str, float]:
+        return super().result(ranks) | {"time/grade": max(ranks.gather(self._grading_seconds))}
+
+    def add_sampler_gap(self, groups: Groups, model: Model) -> None:
+        """Beyond rounding, a gap between the sampler and the trainer means two policies. `model` must be π_old."""
+        answers = update.flatten(groups)
+        scored = [answer for answer in answers if answer.old_logp is not None]
+        logps = [answer.old_logp for answer in scored]
+        if answers and not scored:  # the longest answer gets a pass, only for this check
+            longest = max(answers, key=lambda answer: len(answer.tokens))
+            scored = [longest]
+            logps = update.score(model, [(longest.prompt, longest.tokens)], self._settings)
+        if scored:
+            sampled = torch.cat([answer.sampler_logp for answer in scored])
+            self.add("sampler_gap", (torch.cat(logps) - sampled).abs())
+
+    def add_minibatch(self, groups: Groups, pooled_cov: Tensor, moved: bool) -> None:
+        """Call this after update.backward. Until the model has `moved`, it is the policy that sampled."""
+        settings = self._settings
+        has_delta = update.needs_reference(settings) or update.delta_moves(settings)
+        self._add_kl(update.flatten(groups))
+        if has_delta:
+            self.add("rcc/cov_pooled", pooled_cov)
+        for group in groups:
+            mixed = len({answer.right for answer in group}) > 1
+            if has_delta:
+                self._add_rcc(group, mixed)
+            self._add_ratios(group, mixed, moved)
+            if mixed and settings.bicc:
+                used = torch.tensor([answer.context_tokens for answer in group])
+                self.add("context/tokens", used)
+                self.add("context/share", used / (used + len(group[0].prompt) + settings.max_new_tokens))
+
+    def _add_kl(self, answers: list[Answer]) -> None:
+        """With a KL term this is the term's own value. Without one, it is that of the policy that sampled."""
+        values = []
+        for answer in answers:
+            logp = answer.logp if self._settings.kl_coef else update.old_logp_or_samplers(answer)
+            if logp is not None and answer.ref_logp is not None:
+                values.append(bicc.kl_penalty(logp, answer.ref_logp, torch.ones_like(answer.mask)))
+        if values:
+            self.add("kl", torch.cat(values))
+
+    def _add_rcc(self, group: list[Answer], mixed: bool) -> None:
+        right = [answer.delta for answer in group if answer.right]
+        wrong = [answer.delta for answer in group if not answer.right]
+        self.add("rcc/delta_right", right)
+        self.add("rcc/delta_wrong", wrong)
+        if mixed:
+            rewards = torch.tensor([answer.reward for answer in group])
+            deltas = torch.tensor([answer.delta for answer in group])
+            advantages = torch.tensor([answer.advantage for answer in group])
+            self.add("rcc/cov", rcc.covariance(rewards, deltas))
+            self.add("rcc/gap", fmean(right) - fmean(wrong))
+            self.add("rcc/flipped", _has_sign(advantages) & (advantages * rcc.centred_advantages(rewards) < 0))
+
+    def _add_ratios(self, group: list[Answer], mixed: bool, moved: bool) -> None:
+        """Of the answers that had a pass for the objective. Tensors are (N, L), and come to the host all at once."""
+        settings = self._settings
+        answers = []
+        rows = []
+        for answer in group:
+            logp = update.latest_objective_logp(answer)
+            if logp is not None:
+                numerator, denominator = update.ratio(answer, logp)
+                _, clipped = update.clipped_objective(answer, logp, settings)
+                log_w = numerator - update.old_logp_or_samplers(answer)
+                columns = numerator - denominator, log_w, answer.token_advantages, clipped, answer.mask
+                answers.append(answer)
+                rows.append(torch.stack(columns, dim=1))
+        if not answers:
+            return
+        log_ratio, log_w, advantages, clipped, mask = pad_sequence(rows, batch_first=True).cpu().unbind(2)
+        mask = mask.bool()
+        if not advantages.any():  # these passes were for a penalty alone
+            return
+
+        right = torch.tensor([answer.right for answer in answers])
+        clipped = clipped.bool() & _has_sign(advantages)
+        for name, side in (("right", right), ("wrong", ~right)):
+            self.add(f"clip/{name}", clipped[side][mask[side]])
+            if settings.bicc and mixed and not moved:
+                self.add(f"log_w/{name}", log_w[side][mask[side]])
+        if right.any() and not right.all():
+            self.add("margin", bicc.contrastive_margin(log_ratio, right, mask, update.clip_range(settings)))
+        if settings.bicc:
+            for answer, mean in zip(answers, bicc.answer_mean(log_w, mask).flatten().tolist(), strict=True):
+                self.log_w.setdefault(answer, mean)
+
+    def samples(self, step: int, graded: list[Graded], groups: Groups, chat: Chat) -> Iterator[dict[str, Any]]:
+        """Whole groups, mixed ones first, with the exact text that each side was scored after."""
+        mixed_first = sorted(zip(graded, groups, strict=True), key=lambda pair: not pair[0].mixed)
+        for one, group in mixed_first[: self._settings.sample_groups]:
+            scored_after = {}
+            for name, side in (("right", True), ("wrong", False)):
+                prompts = [answer.conditioned_prompt for answer in group if answer.right == side]
+                if prompts:
+                    scored_after[name] = chat.decode(prompts[0])
+            records = {answer.index: answer for answer in group}
+            yield {
+                "step": step,
+                "source": one.prompt.problem.source,
+                "gold": one.prompt.problem.answer,
+                "prompt": chat.decode(one.prompt.ids),
+                "scored_after": scored_after,
+                "answers": [self._sample(one, i, records.get(i)) for i in range(len(one.rewards))],
+            }
+
+    def _sample(self, graded: Graded, i: int, answer: Answer | None) -> dict[str, Any]:
+        """An answer whose reward was None has no record, and so no verdict or advantage."""
+        log_w = self.log_w.get(answer, math.nan) if answer else math.nan
+        row: dict[str, Any] = {
+            "text": graded.responses[i],
+            "reward": graded.rewards[i] if answer else None,
+            "right": answer.right if answer else None,
+            "finished": graded.group.finished[i],
+            "length": len(graded.group.answers[i]),
+            "advantage": answer.advantage if answer else None,
+            "delta": answer.delta if answer else None,
+            "log_w": log_w if math.isfinite(log_w) else None,
+        }
+        if any(graded.parts):
+            row["parts"] = graded.parts[i]
+        return row
+
+
+def _has_sign(advantages: Tensor) -> Tensor:
+    """False for an answer at its group's mean, where rounding alone picks the sign."""
+    return advantages.abs() >= 1e-5 * advantages.abs().max()
+
+
+class Advisor:
+    """Warns of a run that cannot be learning: from the last five steps, and once for each cause."""
+
+    def __init__(self, rounding: float = 0.1, rcc_delta: rcc.Delta = "mean") -> None:
+        """`rounding` is the largest sampler_gap that the compute dtype explains. `rcc_delta` is the run's."""
+        self._rounding = rounding
+        self._rcc_delta = rcc_delta
+        self._recent: deque[dict[str, float]] = deque(maxlen=5)
+        self._said: set[str] = set()
+
+    def warnings(self, metrics: dict[str, float], last: bool) -> list[str]:
+        self._recent.append(metrics)
+        enough = last or len(self._recent) == self._recent.maxlen
+        found = []
+        if not metrics.get("sampler_gap", 0) <= self._rounding:  # written so that NaN warns too
+            found.append(
+                f"the sampler's and the trainer's log-probs differ by more than rounding (sampler_gap is over "
+                f"{self._rounding:.2g}), so answers do not come from the policy that is trained; see docs/forking.md"
+            )
+        if self._mean("rcc/flipped") > 0.05:
+            remedy = "A lower --lr" if self._rcc_delta == "mean" else "--rcc_delta=mean or a lower --lr"
+            found.append(
+                "RCC turns the sign of over 5% of the advantages (rcc/flipped), so right answers are pushed down or "
+                f"wrong ones up: δ has outgrown its approximation. {remedy} keeps it small"
+            )
+        if enough and self._mean("cut") > 0.5:
+            found.append("most answers are truncated at the token limit; if that lasts, " + MORE_ROOM)
+        if enough and self._mean("mixed") == 0:
+            found.append(self._no_contrast())
+
+        found = [warning for warning in found if warning not in self._said]
+        self._said.update(found)
+        if metrics["skipped"]:
+            found.append("the gradient is not finite, so the update was skipped")
+        return found
+
+    def _mean(self, name: str) -> float:
+        return fmean(row.get(name, 0) for row in self._recent)
+
+    def _no_contrast(self) -> str:
+        if self._mean("varied") > 0:
+            return (
+                "rewards vary, but no group is mixed: all its answers get one verdict, so BiCC has no context. "
+                'A reward of 0.5 or more counts as right; if that is not so, return {"reward": ..., "right": ...}'
+            )
+        if self._mean("right") > 0.5:
+            remedy = "the problems are too easy: use harder --data, or raise --temperature or --group_size"
+        else:
+            remedy = (
+                "raise --max_new_tokens or --group_size, use easier --data, or pass --strict=false if the "
+                "answers in samples.jsonl are right but unmarked"
+            )
+        return f"no group is mixed (has both right and wrong answers), so there is no contrast; {remedy}"

@@ -1,0 +1,72 @@
+"""Does RCC's baseline lower the gradient's variance? Both baselines are measured on the same rollout and weights.
+
+Neither advantage is divided by the std: RCC drops that division, which alone would shrink the gradient.
+"""
+
+from copy import copy
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import rcc
+import update
+from engine.ranks import Ranks
+from model import Model
+from update import Answer, Groups, Settings
+
+
+def baseline_variances(
+    model: Model, groups: Groups, settings: Settings, counts: tuple[int, int], ranks: Ranks
+) -> dict[str, float]:
+    """The variance, summed over parameters, of the gradient g_b of one group, over the B groups of all ranks.
+
+    The step's gradient is the mean of the g_b. This costs two more updates and one more copy of the gradient.
+    `counts` is from update.count.
+    """
+    objective_only = copy(settings)
+    objective_only.kl_coef = 0.0
+    objective_only.extra_loss = None
+    B = sum(ranks.gather(len(groups)))
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    mean = [torch.empty_like(p) for p in parameters]
+
+    result = {}
+    for baseline in ("mean", "rcc"):
+        torch._foreach_zero_(mean)
+        squares = 0.0  # Σ |g_b|²
+        for group in groups:
+            if baseline == "mean":
+                group = _with_mean_baseline(group, settings)
+            if not update.plan_passes([group], objective_only):
+                continue
+            model.zero_grad(set_to_none=False)
+            update.backward(model, [group], objective_only, counts, moved=False)
+            share = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]  # g_b / B
+            squares += B**2 * _square_norm(share)
+            torch._foreach_add_(mean, share)
+        if ranks.size > 1:
+            for tensor in mean:
+                dist.all_reduce(tensor)
+        mean_square = _square_norm(mean)
+        variance = (sum(ranks.gather(squares)) - B * mean_square) / (B - 1)
+        result[f"variance/{baseline}"] = variance
+        if mean_square:
+            result[f"variance/{baseline}_relative"] = variance / mean_square
+    model.zero_grad(set_to_none=False)
+    return result
+
+
+def _with_mean_baseline(group: list[Answer], settings: Settings) -> list[Answer]:
+    """Copies of the answers, with A = r - mean(r)."""
+    copies = [copy(answer) for answer in group]
+    advantages = rcc.centred_advantages(torch.tensor([answer.reward for answer in group]))
+    for answer, advantage in zip(copies, advantages.tolist(), strict=True):
+        answer.advantage = advantage
+    for answer in copies:
+        answer.token_advantages = update.token_advantages(answer, copies, settings)
+    return copies
+
+
+def _square_norm(tensors: list[Tensor]) -> float:
+    return sum(update.read([tensor.square().sum() for tensor in tensors]))

@@ -1,0 +1,191 @@
+"""The configs and weights of the models that run on transformers' layers. transformers is slow to import."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from configurator import InputError
+from engine.precision import rounded_at_random
+from engine.transformers_model import TransformersConfig, TransformersModel
+from pretrained.decoder import require_length
+from pretrained.hub import first_line
+
+_NO_LIMIT = 2**30  # the window of a model that names none, and so has no table of positions
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+# These families have a cache, but one that cannot drop rows, or that goes wrong after padding on the left.
+_CANNOT_BATCH = {"bert-generation", "minimax", "moshi", "recurrent_gemma", "rwkv", "trocr", "xlstm"}
+
+
+def read_transformers_config(folder: Path, raw: dict[str, Any], length: int, reason: str) -> TransformersConfig:
+    """The config of a model that must handle `length` tokens. A model that cannot work is refused by name."""
+    import transformers
+
+    family = raw["model_type"]
+    if family not in transformers.CONFIG_MAPPING:
+        if "auto_map" in raw:
+            raise InputError(f"architecture {family!r} needs remote code, which is never run")
+        raise InputError(f"architecture {family!r} is unknown to transformers {transformers.__version__}; upgrade that")
+    try:
+        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # their checks raise classes that share no other base
+        raise InputError(f"transformers cannot read {folder / 'config.json'}: {error}") from None
+    model_class = _model_class(whole, raw)
+    arguments = inspect.signature(model_class.forward).parameters
+    cache_names = [name for name in _CACHE_NAMES if name in arguments]
+    if not cache_names or family in _CANNOT_BATCH:
+        raise InputError(f"architecture {family!r} has no cache that decodes prompts of unequal length together")
+
+    _reset_run_options(whole)
+    text = whole.get_text_config()
+    width = getattr(text, "hidden_size", 0)
+    heads = _size(text, "num_attention_heads", 1)
+    return TransformersConfig(
+        vocab_size=text.vocab_size,
+        width=width,
+        layers=_size(text, "num_hidden_layers", 1),
+        heads=heads,
+        kv_heads=_size(text, "num_key_value_heads", heads),
+        head_dim=_size(text, "head_dim", width // heads),
+        window=_fix_window(text, length),
+        model_class=model_class,
+        cache_name=cache_names[0],
+        whole=whole,
+        reason=reason,
+    )
+
+
+def _reset_run_options(whole: Any) -> None:
+    """A config may keep options of the program that saved it. They are no part of the policy, and would crash here."""
+    for config in (whole, whole.get_text_config()):
+        config.return_dict = True
+        config.output_attentions = False
+        if getattr(config, "output_router_logits", False):  # its load-balancing loss fails beside a cache
+            config.output_router_logits = False
+    if whole._attn_implementation not in (None, "eager"):  # flash attention needs another package and half precision
+        whole._attn_implementation = None
+
+
+def _size(config: Any, name: str, default: int) -> int:
+    """A family may lack the field, or have one value for each layer."""
+    value = config.to_dict().get(config.attribute_map.get(name, name)) or default
+    return max(value) if isinstance(value, list) else value
+
+
+def _model_class(config: Any, raw: dict[str, Any]) -> Any:
+    """The class that the model was published under. With a vision tower, that is the class that has the tower."""
+    import transformers
+
+    family = raw["model_type"]
+    if config.is_encoder_decoder:
+        raise InputError(f"architecture {family!r} is an encoder-decoder, and only causal language models can train")
+    mappings = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if not classes or is_encoder:
+        raise InputError(f"architecture {family!r} is not a causal language model")
+    if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):  # as in PaliGemma
+        raise InputError(f"architecture {family!r} is not a causal language model, since its text attends both ways")
+    if not raw.get("architectures"):
+        return classes[0]
+
+    published = raw["architectures"][0]
+    for model_class in classes:
+        if model_class.__name__ == published:
+            return model_class
+    if "auto_map" in raw and not hasattr(transformers, published):
+        raise InputError(f"architecture {published!r} needs remote code, which is never run")
+    if not published.endswith("ForCausalLM"):
+        raise InputError(f"architecture {published!r} is not a causal language model, as {classes[-1].__name__} is")
+    return classes[-1]
+
+
+def _fix_window(text: Any, length: int) -> int:
+    """The longest sequence that the model may see. With longrope, this also sets the config to one table."""
+    window = _size(text, "max_position_embeddings", _NO_LIMIT)
+    rope = getattr(text, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings", window)
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        window = max(window, int(original * rope["factor"]))
+    require_length(length, "max_position_embeddings", window)
+    if rope.get("rope_type") == "longrope":  # as for model.py, the policy must not depend on a batch's length
+        if length <= original:
+            return original
+        for name in ("factor", "mscale"):
+            if f"long_{name}" in rope:
+                rope[f"short_{name}"] = rope[f"long_{name}"]
+    return window
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            logging.enable_progress_bar()
+
+
+def load_transformers_model(
+    folder: Path, config: TransformersConfig, device: torch.device, matrices: torch.dtype, merged_lora: bool
+) -> TransformersModel:
+    """Matrices are held in the dtype `matrices`, and vectors in fp32."""
+    from transformers import GenerationConfig
+
+    try:
+        with _without_progress_bars():
+            wrapped, report = config.model_class.from_pretrained(
+                folder,
+                config=deepcopy(config.whole),
+                generation_config=GenerationConfig(),  # the source's own is not used, and may fail their checks
+                dtype=torch.float32 if matrices == torch.float32 else "auto",
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,  # they are named below
+                output_loading_info=True,
+            )
+    except SafetensorError as error:
+        raise InputError(f"the weights in {folder} are damaged: {error}") from None
+    except ImportError as error:
+        raise InputError(f"{config.model_class.__name__} needs another package: {first_line(error)}") from None
+    if lacking := sorted(report["missing_keys"]):
+        raise InputError(f"the weights in {folder} lack {lacking[0]} ({len(lacking)} tensors in all)")
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, shape, _ = mismatched[0]
+        raise InputError(f"{folder}: {name} of shape {tuple(shape)} does not fit config.json")
+
+    for weight in wrapped.parameters():
+        dtype = matrices if weight.dim() > 1 else torch.float32
+        value = rounded_at_random(weight.data.float(), dtype) if merged_lora else weight.data
+        # A copy, because the loaded tensor may be a view of the file or of another tensor.
+        weight.data = value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    return TransformersModel(config, wrapped.to(device))
+
+
+def without_weights(config: TransformersConfig) -> TransformersModel:
+    """The model on the meta device, where tensors have shapes and no values."""
+    with torch.device("meta"):
+        return TransformersModel(config, config.model_class(deepcopy(config.whole)))
+
+
+def save_transformers_weights(model: TransformersModel, state: dict[str, Tensor], target: Path) -> None:
+    """Write `state` as target/model.safetensors, in fp32, under the names and in the layout of the source."""
+    copies: dict[tuple[int, torch.Size], Tensor] = {}  # tied weights must stay one tensor, to be stored once
+    tensors = {}
+    for name, tensor in state.items():
+        identity = tensor.data_ptr(), tensor.shape
+        if identity not in copies:
+            copies[identity] = tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
+        tensors[name.removeprefix("wrapped.")] = copies[identity]
+    with _without_progress_bars():
+        model.wrapped.save_pretrained(target, state_dict=tensors, max_shard_size="100TB")
+    (target / "generation_config.json").unlink(missing_ok=True)  # the export gets the source's own, if it has one
