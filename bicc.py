@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -54,7 +54,8 @@ def conditioned_prompts(
     for own in right:
         opposite = [answer for answer, other in zip(answers, right, strict=True) if other != own]  # O∓
         context, used = pack_context(opposite, budget, room, encode, place)
-        prompts.append((conditioned_prompt(prompt, at, context), used))
+        conditioned = prompt[:at] + context + prompt[at:]  # the tokens around it stay those that the sampler saw
+        prompts.append((conditioned, used))
     return prompts
 
 
@@ -106,11 +107,6 @@ def pack_context(
     return context + closing, sum(map(len, kept))
 
 
-def conditioned_prompt(prompt: list[int], question_start: int, context: list[int]) -> list[int]:
-    """The prompt with the context put in at an index. The tokens around it stay those that the sampler saw."""
-    return prompt[:question_start] + context + prompt[question_start:]
-
-
 # The ratio
 
 Form = Literal["paper", "conditioned", "weight"]
@@ -122,19 +118,19 @@ def gradient_sees_context(form: Form) -> bool:
 
 
 def ratio(
-    form: Form | None, logp: Tensor, old_logp: Tensor, sampled: Tensor, conditioned: Callable[[], Tensor]
+    form: Form | None, logp: Tensor, old_logp: Tensor, sampled: Tensor, conditioned: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The logs of the ratio's numerator and denominator. The form None is no BiCC.
 
-    logp           the pass with gradient: log π_θ(o | q, O∓) if gradient_sees_context(form), or else log π_θ(o | q)
-    old_logp       log π_old(o) after the same prompt as `logp`
-    sampled        log π_old(o | q), after the prompt that the answer was sampled from
-    conditioned()  log π_θ(o | q, O∓), without gradient
+    logp         the pass with gradient: log π_θ(o | q, O∓) if gradient_sees_context(form), or else log π_θ(o | q)
+    old_logp     log π_old(o) after the same prompt as `logp`
+    sampled      log π_old(o | q), after the prompt that the answer was sampled from
+    conditioned  log π_θ(o | q, O∓) without gradient, which only the form "weight" reads
     """
     if form == "paper":  # π_θ(o | q, O∓) / π_old(o | q)
         return logp, sampled
     if form == "weight":  # the same value, with the gradient of π_θ(o | q)
-        return conditioned() + (logp - logp.detach()), sampled
+        return conditioned + (logp - logp.detach()), sampled
     return logp, old_logp  # π_θ(o | q) / π_old(o | q), or under "conditioned" with (q, O∓) above and below
 
 
@@ -147,8 +143,8 @@ def ratio(
 #     eps   (ε_lo, ε_hi)
 #     cap   the dual clip, which bounds ρ where A < 0
 #
-# It returns each token's term, to be maximised, and whether clipping took its gradient. Ratios are clipped as
-# logarithms, before exp can overflow.
+# It returns each token's term, to be maximised, and whether clipping took its gradient. A term is 0 where A is 0.
+# Ratios are clipped as logarithms, before exp can overflow.
 
 Clip = tuple[float, float]
 Terms = tuple[Tensor, Tensor]
@@ -233,12 +229,13 @@ class Objective:
     train.py gives a term one answer and an advantage one group. A statistic of the whole step belongs in update.py.
     """
 
-    term: Callable[[Tensor, Tensor, Tensor, Tensor, Clip, float], Terms] = ppo
+    term: Callable[..., Terms] = ppo
     clip: Clip = (0.2, 0.2)
     normaliser: Callable[[Tensor, int, int, int], Tensor | int] = mean_of_answers
     advantage: Callable[[Tensor, Tensor, Tensor], Tensor] = divided_by_std
     resample: bool = False  # replace groups that are all right or all wrong
     overlong: bool = False  # add overlong_penalty to the rewards
+    flags: tuple[str, ...] = ()  # flags of train.py that the term gets as keyword arguments
 
 
 OBJECTIVES = {  # each is a value of --algo
@@ -263,14 +260,15 @@ def surrogate(
     mask: Tensor,
     clip: tuple[float, float],
     cap: float = math.inf,
+    **flags: Any,
 ) -> tuple[Tensor, Tensor]:
     """An objective's terms, and which were clipped. `advantages` are each answer's (N,) or each token's (N, L).
 
-    `cap` bounds the ratio where A < 0 (dual clip).
+    `cap` bounds the ratio where A < 0 (dual clip), and `flags` are those that the objective names.
     """
     A = advantages[:, None] if advantages.dim() == 1 else advantages
     d = (logp - old_logp).where(mask, 0)  # so that an inf or NaN at a masked token reaches no gradient
-    terms, clipped = OBJECTIVES[algo].term(logp.where(mask, 0), d, A, mask, clip, cap)
+    terms, clipped = OBJECTIVES[algo].term(logp.where(mask, 0), d, A, mask, clip, cap, **flags)
     return terms.where(mask, 0), clipped & mask
 
 

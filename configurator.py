@@ -19,6 +19,26 @@ _PRESETS = Path(__file__).parent / "config"
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
+class Settings(dict[str, Any]):
+    """A script's settings, as in settings.lr."""
+
+    def __init__(self, *args: Any, **values: Any) -> None:
+        super().__init__(*args, **values)
+        self.__dict__ = self
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+
+    def __or__(self, other: Any) -> Any:
+        return Settings({**self, **other})
+
+    def __copy__(self) -> Any:
+        return Settings(self)
+
+
 class InputError(ValueError):
     """A fault in the user's flags or files. Its message says all, while any other exception keeps its traceback."""
 
@@ -189,12 +209,12 @@ def parse(script: dict[str, Any], argv: Sequence[str] | None = None) -> dict[str
 
 
 @contextmanager
-def applied(script: dict[str, Any], values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def applied(script: dict[str, Any], values: dict[str, Any]) -> Iterator[Settings]:
     """Set a script's globals for one run, and yield all its settings. The defaults return afterwards."""
     defaults = {name: script[name] for name in _declared(script)}
     script.update(values)
     try:
-        yield defaults | values
+        yield Settings(**defaults | values)
     finally:
         script.update(defaults)
 

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import torch
 
 import configurator
-from configurator import InputError, short_errors
+from configurator import InputError, Settings, short_errors
 from data.files import Sources
 from data.problems import INSTRUCTION
 from engine.chat import Chat, Problem
@@ -75,7 +75,6 @@ compile: bool = False  # torch.compile the blocks
 kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in engine/kernels.c
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
-Settings = dict[str, Any]
 
 # A model that is scored with other values than these gets a note.
 _PROMPT_AND_REWARD = (
@@ -95,7 +94,7 @@ _READ_LIMIT = 2**24  # bytes that are read to recognise a file, since --out may 
 
 
 def _sample_benchmarks(
-    settings: dict[str, Any], run: dict[str, Any], own_sets: bool, ranks: Ranks
+    settings: Settings, run: dict[str, Any], own_sets: bool, ranks: Ranks
 ) -> Iterator[tuple[str, list[Record]]]:
     """Load the data and then the model, and yield each benchmark's name with its ungraded responses."""
     with short_errors(OSError):
@@ -123,7 +122,7 @@ def _settle_format(grader: Grader, records: list[Record]) -> None:
     """A reward gets all completions as text or all as messages. The records say which, for --rescore."""
     if grader.text_completions is None:
         first = records[0]
-        grader.text_completions = first.get("text_completions", has_text_prompts([from_record(first).problem]))
+        grader.text_completions = first.get("text_completions", has_text_prompts([from_record(first).prompt.problem]))
     for record in records:
         record["text_completions"] = grader.text_completions
 
@@ -133,7 +132,7 @@ def _save(results: dict[str, list[Record]], ranks: Ranks) -> dict[str, Scores]:
     return ranks.first(partial(save_results, out, results))
 
 
-def _score(settings: dict[str, Any], run: dict[str, Any], own_sets: bool, ranks: Ranks) -> None:
+def _score(settings: Settings, run: dict[str, Any], own_sets: bool, ranks: Ranks) -> None:
     """`run` holds the settings of the run that the model is from, if any. `own_sets` asks for that run's sets."""
     verifier = Grader("", strict)
     grader = Grader.from_settings(settings, ranks.say)
@@ -201,7 +200,7 @@ def _check(settings: dict[str, Any], own_sets: bool) -> None:
         require("data", lambda x: x.strip(", "), "given")
 
 
-def run_of(model: str) -> Settings:
+def run_of(model: str) -> dict[str, Any]:
     """The settings of the run whose model/, best/ or checkpoint this is. They are empty for any other model."""
     folder = Path(os.path.abspath(model))
     if not folder.is_dir():
@@ -211,14 +210,14 @@ def run_of(model: str) -> Settings:
     return run_settings(folder.parent)
 
 
-def step_of(model: str, run: Settings) -> int:
+def step_of(model: str, run: dict[str, Any]) -> int:
     """The step of its run at which this model or checkpoint was saved."""
     manifest = Path(model, "manifest.json")
     note = json.loads(manifest.read_bytes()) if manifest.is_file() else read_mark(Path(model))
     return note["step"] if "step" in note else run["max_steps"]
 
 
-def eval_settings(run: Settings, with_sets: bool) -> Settings:
+def eval_settings(run: dict[str, Any], with_sets: bool) -> dict[str, Any]:
     """A run's settings under eval.py's names. `with_sets` adds those that choose the run's own evaluation sets."""
     if not run or (with_sets and not (run["eval_data"] or run["validation"])):
         raise InputError("--as_trained needs a --model in a run's folder, and --data if that run had no evaluation")
@@ -230,19 +229,19 @@ def eval_settings(run: Settings, with_sets: bool) -> Settings:
     return settings
 
 
-def report_differences(run: Settings, settings: Settings, report: Report) -> None:
+def report_differences(run: dict[str, Any], settings: Settings, report: Report) -> None:
     different = [name for name in _PROMPT_AND_REWARD if name in run and run[name] != settings[name]]
     if different:
         flags = " ".join(f"--{name}={run[name]!r}" for name in different)
         report(f"note: this model was trained with {flags}; --as_trained takes its run's settings")
 
 
-def recorded_commits(run: Settings) -> Sources:
+def recorded_commits(run: dict[str, Any]) -> Sources:
     """With this, a data set on the hub is read at the commit that the run read."""
     return Sources(dict(run.get("data_record", {}).get("commits", {})))
 
 
-def own_benchmarks(run: Settings, settings: Settings, report: Report) -> dict[str, list[Problem]]:
+def own_benchmarks(run: dict[str, Any], settings: Settings, report: Report) -> dict[str, list[Problem]]:
     """The run's validation set and its evaluation sets, as eval.py's `settings` word them."""
     try:
         benchmarks = load_benchmarks(settings["data"], settings["limit"], settings, report, recorded_commits(run))
@@ -256,7 +255,7 @@ def own_benchmarks(run: Settings, settings: Settings, report: Report) -> dict[st
     return stored_validation(run, wording, report) | benchmarks
 
 
-def completion_format(run: Settings, may_read_data: bool) -> bool | None:
+def completion_format(run: dict[str, Any], may_read_data: bool) -> bool | None:
     """Whether the run's reward got its completions as text. None if that is not known."""
     if not run["reward"]:
         return None

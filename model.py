@@ -98,6 +98,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         self.compute_dtype = torch.float32  # of matmuls and attention; norms and the residual stream stay fp32
+        self.fp32_head = False  # True keeps the head's matrix and its matmul in fp32, whatever the compute dtype
         self.activation_checkpointing = False
         self.head = nn.Linear(config.width, config.vocab_size, bias=False)
         self.embed = None if config.tied else nn.Embedding(config.vocab_size, config.width)  # see `embedding`
@@ -129,7 +130,7 @@ class Decoder(nn.Module):
             for layer, block in enumerate(self.blocks):
                 inputs = x, cos, sin, partial(attend, layer)
                 x = recomputed(block, *inputs) if self.activation_checkpointing else block(*inputs)
-            return self.norm(x).to(self.embedding.dtype)
+            return self.norm(x)
 
     def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
         """Attention over B sequences: q (B, H, T, D) at q_pos (B, 1, T, 1), k and v (B, K, S, D) at k_pos (S,)."""
@@ -138,7 +139,7 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(T, C) -> (T, V), before the temperature."""
-        with autocast(self.device, self.compute_dtype):
+        with autocast(self.device, torch.float32 if self.fp32_head else self.compute_dtype):
             logits = self.head(hidden).float()
         return logits
 

@@ -29,9 +29,13 @@ def confidence(logp: Tensor, ref_logp: Tensor, mask: Tensor, kind: Delta = "mean
 
 
 def centred_advantages(rewards: Tensor) -> Tensor:
-    """r - mean(r). Taking the first reward away beforehand makes a constant group exactly 0."""
-    rewards = rewards if rewards.is_floating_point() else rewards.float()
-    shifted = rewards - rewards[..., :1]
+    """r - mean(r), in fp32.
+
+    The first reward is taken away beforehand, in fp64. So a constant group gives exactly 0, and rewards that are
+    large and close stay apart.
+    """
+    rewards = rewards.double()
+    shifted = (rewards - rewards[..., :1]).float()
     return shifted - shifted.mean(-1, keepdim=True)
 
 

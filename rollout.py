@@ -1,20 +1,25 @@
-"""The batched KV-cache sampler: prefill each prompt once, and then decode and draw one token at a time.
+"""Answers, and the batched KV-cache sampler that writes them. Training and evaluation both call `respond`.
 
+The sampler prefills each prompt once, and then decodes and draws one token at a time.
 The cache has a fixed number of slots, one answer each, and a finished answer gives its slot to a waiting one. Each
 answer has its own stream of random numbers, so what is drawn does not depend on the slot, the batch or the rank.
-Shapes: B answers, K key/value heads, D head width, V vocabulary.
+Shapes: L tokens of an answer, B answers, K key/value heads, D head width, V vocabulary.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from bicc import Form
+from configurator import Settings
 from engine.attention import has_flash
 from engine.chat import Chat, Prompt
 from engine.cuda_graphs import Graphs, rounded_shape
@@ -22,6 +27,8 @@ from engine.precision import decoding
 from engine.transformers_model import CachedBatch, TransformersConfig, TransformersModel
 from engine.tree import Tree
 from model import Config, Decoder, Model
+
+_NOT_SET: Any = None
 
 _PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
 _BATCH_PREFILL_TOKENS = 16384  # the same for transformers' layers, which prefill a whole batch at once
@@ -37,8 +44,6 @@ _CPU_CACHE_GB = 1
 _DRAW_BYTES = 40  # for each logit: the draw holds up to ten fp32 tensors of their size
 _MAX_ROWS = {"cpu": 128, "cuda": 1024}  # more rows gain no speed, and each holds a vocabulary of logits
 
-RIGHT = 0.5  # where no function gives a verdict, the first one's value counts as right from here up
-
 
 @dataclass(frozen=True)
 class Sampling:
@@ -48,43 +53,124 @@ class Sampling:
     top_p: float = 1.0
     cache_gb: float | None = None  # default: 1 on the CPU, and on a GPU what is free
     fixed_shapes: bool = False  # on a GPU, round the step's shapes up, and replay it as a graph
-    stop_at: Callable[[list[int]], int] | None = None  # an answer's length up to a stop string, or 0 if it has none
+    stop_at: Callable[[list[int]], int] | None = None  # a turn's length up to a stop string, or 0 if it has none
+
+    def end_of(self, tokens: list[int]) -> int:
+        """The length of a turn that has ended, with its stop token or stop string. It is 0 if the turn goes on."""
+        if self.stop_at and (length := self.stop_at(tokens)):  # a GPU draws in bursts, which may run past the string
+            return length
+        return len(tokens) if tokens[-1] in self.stop_ids else 0
+
+
+def sampling_from(chat: Chat, settings: Settings, top_p: float) -> Sampling:
+    return Sampling(
+        settings.max_new_tokens,
+        chat.stop_ids,
+        settings.temperature,
+        top_p,
+        settings.cache_gb,
+        settings.cuda_graphs,
+        stop_at=chat.stop_at if chat.stops else None,
+    )
+
+
+@dataclass(eq=False)
+class Answer:
+    """One answer o, from the sampler to the loss. Each tensor is (L,), and has no gradient."""
+
+    # The sampler sets these.
+    prompt: list[int]  # q
+    key: tuple[int, ...] = ()  # the seed of its random numbers
+    tokens: list[int] = field(default_factory=list)  # o, with its stop token or stop string
+    sampled: Tensor = torch.empty(0, dtype=torch.bool)  # false for a token that the policy did not write
+    sampler_logp: Tensor = torch.empty(0)  # at the sampling temperature (1 if greedy), and before top-p
+    entropy: Tensor = torch.empty(0)  # of the distribution that each token was drawn from
+    truncated: bool = False  # it reached max_new_tokens before it ended
+
+    # The grader sets these.
+    text: str = ""
+    plain_text: str = ""  # without special tokens
+    rewarded: bool = True  # false if no reward function applies, and then it takes no part in the update
+    reward: float = 0.0
+    right: bool = False
+    parts: dict[str, Any] = field(default_factory=dict)  # of the reward, for the logs
+
+    # update.prepare sets these.
+    conditioned_prompt: list[int] = _NOT_SET  # (q, O∓), which is just q without BiCC or without an opposite side
+    context_tokens: int = 0  # in O∓
+    form: Form | None = None  # of BiCC's ratio, or None if this answer has no context
+    old_logp: Tensor = _NOT_SET  # log π_old(o | q): the sampler's, until update.score_old_policy pins the trainer's
+    ref_logp: Tensor = _NOT_SET  # log π_ref(o | q), if update.needs_reference
+    mask: Tensor = _NOT_SET  # a token that is false here leaves the loss and its normaliser
+    weights: Tensor = _NOT_SET  # multiplies each token's term of the objective, and leaves the normaliser alone
+
+    # update.set_advantages sets these.
+    delta: float = 0.0  # δ
+    advantage: float = 0.0  # A
+    token_advantages: Tensor = _NOT_SET
+
+    # Each update sets these, where it has such a pass.
+    old_conditioned_logp: Tensor = _NOT_SET  # log π_old(o | q, O∓), for the form "conditioned"
+    conditioned_logp: Tensor = _NOT_SET  # log π_θ(o | q, O∓)
+    logp: Tensor = _NOT_SET  # log π_θ(o | q)
+    log_ratio: Tensor = _NOT_SET  # log ρ
+    clipped: Tensor = _NOT_SET  # true where clipping took the gradient
+    extra_loss: Tensor = _NOT_SET  # the value of train.extra_loss, with its gradient, only while its pass lasts
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the policy wrote."""
+        return int(self.sampled.sum())
+
+    @property
+    def counted(self) -> Tensor:
+        """The tokens of the loss. No mask can bring in one that the policy did not write."""
+        return self.mask & self.sampled
+
+    def add(self, tokens: list[int], logp: Tensor, entropy: Tensor, sampled: bool = True) -> None:
+        self.tokens = self.tokens + tokens
+        self.sampled = torch.cat([self.sampled, torch.full([len(tokens)], sampled)])
+        self.sampler_logp = torch.cat([self.sampler_logp, logp])
+        self.entropy = torch.cat([self.entropy, entropy])
+
+    def insert(self, tokens: list[int], sampling: Sampling) -> None:
+        """Add tokens that the policy did not write, such as a tool's result. They must fit in max_new_tokens too."""
+        tokens = tokens[: sampling.max_new_tokens - len(self.tokens)]
+        zeros = torch.zeros(len(tokens))
+        self.add(tokens, zeros, zeros, sampled=False)
 
 
 @dataclass
 class Group:
-    prompt: list[int]
-    answers: list[list[int]]  # a finished answer includes its stop token or stop string
-    logp: list[Tensor]  # per answer token, at the sampling temperature (1 if greedy) and before top-p
-    entropy: list[Tensor]  # of the same distributions
-    finished: list[bool]  # False: truncated at max_new_tokens
+    """One question, and its G answers."""
+
+    prompt: Prompt
+    answers: list[Answer]
+
+    @property
+    def rewarded(self) -> list[Answer]:
+        return [answer for answer in self.answers if answer.rewarded]
+
+    @property
+    def mixed(self) -> bool:
+        """Whether it has both right and wrong answers."""
+        return len({answer.right for answer in self.rewarded}) > 1
 
 
-@dataclass
-class _Answer:
-    prompt: list[int]
-    key: tuple[int, ...]  # the seed of its random numbers
-    tokens: list[int] = field(default_factory=list)
-    logp: Tensor = torch.empty(0)
-    entropy: Tensor = torch.empty(0)
-    finished: bool = False
-
-    def uniform(self, count: int) -> Tensor:
-        """Its first random numbers, in (0, 1]."""
-        rng = np.random.default_rng([len(self.key), *self.key])  # numpy alone would take (1, 0) for (1,)
-        return torch.from_numpy(1 - rng.random(count, dtype=np.float32))
-
-    def record(self, tokens: list[int], logp: Tensor, entropy: Tensor, sampling: Sampling) -> None:
-        """Note all that is drawn so far. A GPU draws in bursts, so that may run past a stop string."""
-        stop = sampling.stop_at(tokens) if sampling.stop_at else 0
-        length = stop or len(tokens)
-        self.tokens = tokens[:length]
-        self.logp = logp[:length]
-        self.entropy = entropy[:length]
-        self.finished = stop > 0 or tokens[-1] in sampling.stop_ids
+def respond(
+    model: Model,
+    chat: Chat,
+    prompts: Sequence[Prompt],
+    keys: Sequence[tuple[int, ...]],
+    samples: int,
+    sampling: Sampling,
+    on_answer: Callable[[], object] = lambda: None,
+) -> list[Group]:
+    """The answers of training and of evaluation. Each is one turn, and examples/calculator.py shows how to add more."""
+    sampled = sample(model, [prompt.ids for prompt in prompts], keys, samples, sampling, on_answer)
+    return [Group(prompt, answers) for prompt, answers in zip(prompts, sampled, strict=True)]
 
 
-@torch.no_grad()
 def sample(
     model: Model,
     prompts: Sequence[list[int]],
@@ -92,31 +178,193 @@ def sample(
     samples: int,
     sampling: Sampling,
     on_answer: Callable[[], object] = lambda: None,
-) -> list[Group]:
+) -> list[list[Answer]]:
     """Draw `samples` answers to each prompt. Answer j of prompt i is a function of (*keys[i], j) and the weights."""
-    if not prompts:
-        return []
     groups = []
-    for i, prompt in enumerate(prompts):
-        groups.append([_Answer(prompt, (*keys[i], j)) for j in range(samples)])
+    for prompt, key in zip(prompts, keys, strict=True):
+        groups.append([Answer(prompt, (*key, j)) for j in range(samples)])
+    take_turn(model, [answer for group in groups for answer in group], sampling, on_answer)
+    return groups
+
+
+@torch.no_grad()
+def take_turn(
+    model: Model, answers: list[Answer], sampling: Sampling, on_answer: Callable[[], object] = lambda: None
+) -> None:
+    """The policy goes on with each answer from where it stands, up to a stop or to max_new_tokens in all."""
+    for answer in answers:
+        answer.truncated = True  # until this turn ends
+    with_room = [answer for answer in answers if len(answer.tokens) < sampling.max_new_tokens]
+    if not with_room:
+        return
     with decoding(model, model.compute_dtype):
         if isinstance(model, TransformersModel):
-            _write_in_batches(model, groups, sampling, on_answer)
+            _write_in_batches(model, with_room, sampling, on_answer)
         else:
-            _write_in_slots(model, groups, sampling, on_answer)
-    return [
-        Group(
-            prompt=prompt,
-            answers=[answer.tokens for answer in group],
-            logp=[answer.logp for answer in group],
-            entropy=[answer.entropy for answer in group],
-            finished=[answer.finished for answer in group],
-        )
-        for prompt, group in zip(prompts, groups, strict=True)
-    ]
+            _write_in_slots(model, with_room, sampling, on_answer)
+
+
+def _text(answer: Answer) -> list[int]:
+    return answer.prompt + answer.tokens
+
+
+def _uniform(answer: Answer, sampling: Sampling) -> Tensor:
+    """A random number in (0, 1] for each token that the answer may still get."""
+    rng = np.random.default_rng([len(answer.key), *answer.key])  # numpy alone would take (1, 0) for (1,)
+    numbers = 1 - rng.random(sampling.max_new_tokens, dtype=np.float32)
+    return torch.from_numpy(numbers[len(answer.tokens) :])
+
+
+def _end_turn(answer: Answer, tokens: list[int], logp: Tensor, entropy: Tensor, sampling: Sampling) -> None:
+    end = sampling.end_of(tokens)
+    length = end or len(tokens)
+    answer.add(tokens[:length], logp[:length], entropy[:length])
+    answer.truncated = not end
+
+
+def _write_in_slots(model: Decoder, answers: list[Answer], sampling: Sampling, on_answer: Callable[[], object]) -> None:
+    length, count = _room(model, answers, sampling, model.compute_dtype)
+    waiting = prefill(model, answers)
+    busy: list[Answer] = []  # the answer in each slot
+    with Slots(model, count, length, sampling.stop_ids, sampling.fixed_shapes) as slots:
+        while True:
+            # 1. Waiting answers take the free slots.
+            while len(busy) < slots.count and (job := next(waiting, None)):
+                answer, kv = job
+                slots.admit(len(busy), _text(answer), kv, _uniform(answer, sampling))
+                busy.append(answer)
+            if not busy:
+                return
+
+            # 2. All slots decode.
+            ended = slots.advance(partial(decode, model, slots, sampling), len(busy))
+
+            # 3. An answer that has ended leaves, and the last busy slot moves into its gap.
+            may_have_ended = range(len(busy)) if sampling.stop_at else ended
+            for slot in reversed(may_have_ended):
+                answer = busy[slot]
+                tokens, logp, entropy = slots.read(slot, len(answer.prompt) + len(answer.tokens))
+                if slot in ended or sampling.end_of(tokens):
+                    _end_turn(answer, tokens, logp, entropy, sampling)
+                    slots.move(len(busy) - 1, slot)
+                    busy[slot] = busy[-1]
+                    busy.pop()
+                    on_answer()
+
+
+def prefill(model: Decoder, answers: list[Answer]) -> Iterator[tuple[Answer, Tensor]]:
+    """Each answer with the keys and values (layers, 2, K, length, D) of its text so far, computed when first needed."""
+    alike = [list(same_text) for _, same_text in groupby(answers, key=_text)]
+    texts = [_text(same_text[0]) for same_text in alike]
+    together = max(1, _PREFILL_TOKENS // max(map(len, texts)))
+    for start in range(0, len(texts), together):
+        tree = Tree(texts[start : start + together], model.device)
+        row = torch.stack(model.keys_and_values(tree), dim=1)  # (T, layers, 2, K, D)
+        for same_text, path in zip(alike[start : start + together], tree.paths, strict=True):
+            kv = row[path].movedim(0, 3)
+            for answer in same_text:
+                yield answer, kv
+
+
+@torch.inference_mode()  # its many small operations are cheaper than under no_grad
+def decode(
+    model: Decoder, slots: "Slots", sampling: Sampling, rows: int, length: int, distinct: Rows = ALL, of: Rows = ALL
+) -> None:
+    """Add one token to each of the first `rows` slots, which hold at most `length` tokens.
+
+    Slots with the same text so far go through the layers once: `distinct` names one slot for each text, and `of` gives
+    each slot's index among those. A slot that has ended stays where it is, and writes only past its own end.
+    """
+    position = slots.position[:rows]
+    live = slots.live[:rows]
+    row = torch.arange(rows, device=position.device)
+    at = position.clamp(max=length - 1)  # an idle slot may have been left further on
+    q_pos = (at * live).view(-1, 1, 1, 1)  # a slot that has ended needs to read nothing
+    k_pos = torch.arange(length, device=at.device)
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        cache = slots.cache[layer][:, :rows, :, :length]  # (2, B, K, length, D)
+        cache[:, row, :, at] = torch.stack([k, v], dim=1)[of]
+        y = model.attention(layer, q[of].unsqueeze(2), cache[0], cache[1], q_pos, k_pos)
+        return y.squeeze(2)[distinct]
+
+    newest = slots.tokens[row[distinct], at[distinct]]
+    logits = model.logits(model.hidden(newest, at[distinct], attend))
+    new = row, position + 1
+    token, logp, entropy = draw(logits, slots.uniform[new], sampling, of)
+    slots.logp[new] = logp
+    slots.entropy[new] = entropy
+    slots.tokens[new] = token
+    position += live
+    live &= ~slots.stops[token] & (position < slots.limit[:rows])
+
+
+def draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: Rows = ALL) -> tuple[Tensor, Tensor, Tensor]:
+    """A token, its log-prob and the entropy for each number in (0, 1]. `of` names each number's row of logits.
+
+    The trainer does not run this. To change the policy itself, as by banning tokens, edit Decoder.logits.
+    """
+    logp = (logits / (sampling.temperature or 1.0)).log_softmax(1)
+    p = logp.exp()
+    entropy = -torch.linalg.vecdot(p, logp.clamp_(min=-1e4))  # a masked token would give 0 · inf
+    if sampling.temperature == 0:
+        token = p.argmax(1, keepdim=True)[of]
+    else:
+        if sampling.top_p < 1:  # drop the least likely tokens whose mass together is at most 1 - top_p
+            rising = torch.from_numpy(np.sort(p.numpy())) if p.is_cpu else p.sort().values  # numpy's is far faster
+            dropped = (rising.cumsum(1)[:, :-1] <= 1 - sampling.top_p).sum(1, keepdim=True)
+            kept = p >= rising.gather(1, dropped)
+            p *= kept
+        cdf = p.cumsum(1)[of]
+        token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:])
+        token = token.clamp(max=p.shape[1] - 1)  # if the logits hold NaN, the search ends past the last token
+    rows = torch.arange(len(p), device=p.device)[of]
+    chosen = p[rows, token[:, 0]].clamp(min=1e-37)  # rounding in a GPU's cumsum can pick a token with p = 0
+    return token[:, 0], chosen.log(), entropy[of]
+
+
+def _write_in_batches(
+    model: TransformersModel, answers: list[Answer], sampling: Sampling, on_answer: Callable[[], object]
+) -> None:
+    """transformers' caches can drop a row but cannot take a new one, so each batch runs to its end."""
+    _, count = _room(model, answers, sampling, torch.float32)  # under autocast, their keys can stay fp32
+    texts = [text for text, _ in groupby(answers, key=_text)]
+    texts_at_once = max(1, _BATCH_PREFILL_TOKENS // max(map(len, texts)))
+    count = min(count, texts_at_once * (len(answers) // len(texts)))
+    waiting = sorted(answers, key=lambda answer: len(_text(answer)))  # so that a batch has little padding
+
+    for start in range(0, len(waiting), count):
+        batch = waiting[start : start + count]
+        cache = CachedBatch(model, [_text(answer) for answer in batch])
+        uniform = pad_sequence([_uniform(answer, sampling) for answer in batch], batch_first=True)  # (B, most tokens)
+        logp, entropy = torch.zeros(2, *uniform.shape)
+        turns: list[list[int]] = [[] for _ in batch]
+        busy = list(range(len(batch)))  # the answer in each row of the cache
+        for t in range(uniform.shape[1]):
+            drawn = draw(cache.logits, uniform[busy, t].to(model.device), sampling)
+            tokens, logp[busy, t], entropy[busy, t] = (x.cpu() for x in drawn)
+
+            going_on = []
+            for row, (i, token) in enumerate(zip(busy, tokens.tolist(), strict=True)):
+                turns[i].append(token)
+                is_full = len(batch[i].tokens) + len(turns[i]) == sampling.max_new_tokens
+                if is_full or sampling.end_of(turns[i]):
+                    _end_turn(batch[i], turns[i], logp[i], entropy[i], sampling)
+                    on_answer()
+                else:
+                    going_on.append(row)
+            if not going_on:
+                break
+            cache.decode(going_on, tokens[going_on])
+            busy = [busy[row] for row in going_on]
+
+
+# The KV cache. All its state is on the device, so that a decode step never waits for the host.
 
 
 class Slots(ExitStack):
+    """A fixed number of slots, each with one answer that is being written. The busy slots always come first."""
+
     def __init__(self, model: Decoder, count: int, length: int, stop_ids: Collection[int], graphs: bool) -> None:
         """`count` slots, each for a prompt and its answer of up to `length` tokens together."""
         super().__init__()
@@ -205,158 +453,13 @@ class Slots(ExitStack):
         return torch.tensor(list(slot_of.values())), torch.tensor([index_of[text] for text in texts])
 
 
-def _write_in_slots(
-    model: Decoder, groups: list[list[_Answer]], sampling: Sampling, on_answer: Callable[[], object]
-) -> None:
-    length, count = _room(model, groups, sampling, model.compute_dtype)
-    waiting = prefill(model, groups)
-    busy: list[_Answer] = []  # the answer in each slot
-    with Slots(model, count, length, sampling.stop_ids, sampling.fixed_shapes) as slots:
-        while True:
-            # 1. Waiting answers take the free slots.
-            while len(busy) < slots.count and (job := next(waiting, None)):
-                answer, kv = job
-                slots.admit(len(busy), answer.prompt, kv, answer.uniform(sampling.max_new_tokens))
-                busy.append(answer)
-            if not busy:
-                return
-
-            # 2. All slots decode.
-            ended = slots.advance(partial(decode, model, slots, sampling), len(busy))
-
-            # 3. An answer that has ended leaves, and the last busy slot moves into its gap.
-            may_have_ended = range(len(busy)) if sampling.stop_at else ended
-            for slot in reversed(may_have_ended):
-                answer = busy[slot]
-                answer.record(*slots.read(slot, len(answer.prompt)), sampling)
-                if answer.finished or slot in ended:
-                    slots.move(len(busy) - 1, slot)
-                    busy[slot] = busy[-1]
-                    busy.pop()
-                    on_answer()
-
-
-def prefill(model: Decoder, groups: list[list[_Answer]]) -> Iterator[tuple[_Answer, Tensor]]:
-    """Each answer with its prompt's keys and values (layers, 2, K, length, D), computed when first needed."""
-    prompts = [group[0].prompt for group in groups]
-    together = max(1, _PREFILL_TOKENS // max(map(len, prompts)))
-    for start in range(0, len(prompts), together):
-        tree = Tree(prompts[start : start + together], model.device)
-        row = torch.stack(model.keys_and_values(tree), dim=1)  # (T, layers, 2, K, D)
-        for group, path in zip(groups[start : start + together], tree.paths, strict=True):
-            kv = row[path].movedim(0, 3)
-            for answer in group:
-                yield answer, kv
-
-
-@torch.inference_mode()  # its many small operations are cheaper than under no_grad
-def decode(
-    model: Decoder, slots: Slots, sampling: Sampling, rows: int, length: int, distinct: Rows = ALL, of: Rows = ALL
-) -> None:
-    """Add one token to each of the first `rows` slots, which hold at most `length` tokens.
-
-    Slots with the same text so far go through the layers once: `distinct` names one slot for each text, and `of` gives
-    each slot's index among those. A slot that has ended stays where it is, and writes only past its own end.
-    """
-    position = slots.position[:rows]
-    live = slots.live[:rows]
-    row = torch.arange(rows, device=position.device)
-    at = position.clamp(max=length - 1)  # an idle slot may have been left further on
-    q_pos = (at * live).view(-1, 1, 1, 1)  # a slot that has ended needs to read nothing
-    k_pos = torch.arange(length, device=at.device)
-
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        cache = slots.cache[layer][:, :rows, :, :length]  # (2, B, K, length, D)
-        cache[:, row, :, at] = torch.stack([k, v], dim=1)[of]
-        y = model.attention(layer, q[of].unsqueeze(2), cache[0], cache[1], q_pos, k_pos)
-        return y.squeeze(2)[distinct]
-
-    newest = slots.tokens[row[distinct], at[distinct]]
-    logits = model.logits(model.hidden(newest, at[distinct], attend))
-    new = row, position + 1
-    token, logp, entropy = draw(logits, slots.uniform[new], sampling, of)
-    slots.logp[new] = logp
-    slots.entropy[new] = entropy
-    slots.tokens[new] = token
-    position += live
-    live &= ~slots.stops[token] & (position < slots.limit[:rows])
-
-
-def draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: Rows = ALL) -> tuple[Tensor, Tensor, Tensor]:
-    """A token, its log-prob and the entropy for each number in (0, 1]. `of` names each number's row of logits.
-
-    The trainer does not run this. To change the policy itself, as by banning tokens, edit Decoder.logits.
-    """
-    logp = (logits / (sampling.temperature or 1.0)).log_softmax(1)
-    p = logp.exp()
-    entropy = -torch.linalg.vecdot(p, logp.clamp_(min=-1e4))  # a masked token would give 0 · inf
-    if sampling.temperature == 0:
-        token = p.argmax(1, keepdim=True)[of]
-    else:
-        if sampling.top_p < 1:  # drop the least likely tokens whose mass together is at most 1 - top_p
-            rising = torch.from_numpy(np.sort(p.numpy())) if p.is_cpu else p.sort().values  # numpy's is far faster
-            dropped = (rising.cumsum(1)[:, :-1] <= 1 - sampling.top_p).sum(1, keepdim=True)
-            kept = p >= rising.gather(1, dropped)
-            p *= kept
-        cdf = p.cumsum(1)[of]
-        token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:])
-        token = token.clamp(max=p.shape[1] - 1)  # if the logits hold NaN, the search ends past the last token
-    rows = torch.arange(len(p), device=p.device)[of]
-    chosen = p[rows, token[:, 0]].clamp(min=1e-37)  # rounding in a GPU's cumsum can pick a token with p = 0
-    return token[:, 0], chosen.log(), entropy[of]
-
-
-def _room(model: Model, groups: list[list[_Answer]], sampling: Sampling, dtype: torch.dtype) -> tuple[int, int]:
+def _room(model: Model, answers: list[Answer], sampling: Sampling, dtype: torch.dtype) -> tuple[int, int]:
     """The most tokens of a prompt with its answer, and how many of those a cache in `dtype` should hold at once."""
-    length = max(len(group[0].prompt) for group in groups) + sampling.max_new_tokens
+    length = max(len(answer.prompt) for answer in answers) + sampling.max_new_tokens
     cuda = next(model.parameters()).is_cuda
     row_bytes = slot_bytes(model.config, length, dtype.itemsize, cuda)
     fit = rows_that_fit(row_bytes, sampling.cache_gb, model.device if cuda else None)
-    return length, min(fit, sum(map(len, groups)))
-
-
-def _write_in_batches(
-    model: TransformersModel, groups: list[list[_Answer]], sampling: Sampling, on_answer: Callable[[], object]
-) -> None:
-    """transformers' caches can drop a row but cannot take a new one, so each batch runs to its end."""
-    length, count = _room(model, groups, sampling, torch.float32)  # under autocast, their keys can stay fp32
-    prompts_at_once = max(1, _BATCH_PREFILL_TOKENS // (length - sampling.max_new_tokens))
-    count = min(count, prompts_at_once * len(groups[0]))
-    waiting = [answer for group in groups for answer in group]
-    waiting.sort(key=lambda answer: len(answer.prompt))  # so that a batch has little padding
-
-    for start in range(0, len(waiting), count):
-        answers = waiting[start : start + count]
-        batch = CachedBatch(model, [answer.prompt for answer in answers])
-        uniform = torch.stack([answer.uniform(sampling.max_new_tokens) for answer in answers])
-        logp, entropy = torch.zeros(2, *uniform.shape)  # (B, max_new_tokens)
-        busy = list(range(len(answers)))  # the answer in each row of the cache
-        for t in range(sampling.max_new_tokens):
-            drawn = draw(batch.logits, uniform[busy, t].to(model.device), sampling)
-            tokens, logp[busy, t], entropy[busy, t] = (x.cpu() for x in drawn)
-            going_on = []
-            for row, (i, token) in enumerate(zip(busy, tokens.tolist(), strict=True)):
-                answers[i].record([*answers[i].tokens, token], logp[i], entropy[i], sampling)
-                if answers[i].finished or t + 1 == sampling.max_new_tokens:
-                    on_answer()
-                else:
-                    going_on.append(row)
-            if not going_on:
-                break
-            batch.decode(going_on, tokens[going_on])
-            busy = [busy[row] for row in going_on]
-
-
-def sampling_from(chat: Chat, settings: dict[str, Any], top_p: float) -> Sampling:
-    return Sampling(
-        settings["max_new_tokens"],
-        chat.stop_ids,
-        settings["temperature"],
-        top_p,
-        settings["cache_gb"],
-        settings["cuda_graphs"],
-        stop_at=chat.stop_at if chat.stops else None,
-    )
+    return length, min(fit, len(answers))
 
 
 def cache_bytes(cache_gb: float | None, gpu: torch.device | None) -> float:
@@ -380,36 +483,3 @@ def rows_that_fit(row_bytes: int, cache_gb: float | None, gpu: torch.device | No
     """How many answers to sample at once. That is at least one."""
     fit = int(cache_bytes(cache_gb, gpu) // row_bytes)
     return max(1, min(fit, _MAX_ROWS["cuda" if gpu else "cpu"]))
-
-
-class Score(NamedTuple):
-    reward: float | None  # None if no function applies
-    right: bool
-    parts: dict[str, Any]  # for the logs
-    values: dict[str, float | None]  # of each function and each of its parts, before the weights
-
-
-@dataclass
-class Graded:
-    prompt: Prompt
-    group: Group
-    responses: list[str]
-    rewards: list[float]
-    verdicts: list[bool] | None = None  # None: they follow from the rewards
-    parts: list[dict[str, Any]] = field(default_factory=list)
-    missing: frozenset[int] = frozenset()  # the answers whose reward was None; their entries above only fill the gap
-    scores: list[Score] = field(default_factory=list)  # as the grader gave them; the update does not read these
-
-    @property
-    def rewarded(self) -> list[int]:
-        """The indices of the answers that have a reward. The others take no part in the update."""
-        return [i for i in range(len(self.rewards)) if i not in self.missing]
-
-    @property
-    def right(self) -> list[bool]:
-        return self.verdicts or [reward >= RIGHT for reward in self.rewards]
-
-    @property
-    def mixed(self) -> bool:
-        right = self.right
-        return len({right[i] for i in self.rewarded}) > 1

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import configurator
+import rollout
 import update
 from bicc import OBJECTIVES, Algo, Form, Place
 from data.problems import INSTRUCTION, pick
@@ -29,7 +30,7 @@ from harness.variance import baseline_variances
 from model import Model
 from pretrained.loading import speed_up
 from rcc import Against, Delta, Pool
-from rollout import Graded, sample
+from rollout import Group
 
 # Each annotated global is a flag, and update.py reads it as settings.<name>.
 
@@ -133,27 +134,41 @@ def schedule(step: int) -> float:
     return warmup * (1 - 0.45 * (1 - math.cos(math.pi * progress)))
 
 
-def rollout(run: Run, decoder: Model, step: int, report: StepReport) -> dict[int, Graded]:
+def next_problems(run: Run, step: int, attempt: int) -> list[int]:
+    """The index in run.problems of each of the step's problems. Every rank must make the same choice.
+
+    A curriculum can keep what it needs in run.state. From step 2 on, run.state["last_rewards"] holds a pair for each
+    group of the step before: its problem's index, and its rewards.
+    """
+    # Problems and draws follow from the seed and the step, so a resumed run needs no random state.
+    first = (step - 1) * prompts_per_step
+    return [pick(len(run.problems), (seed, attempt), first + i) for i in range(prompts_per_step)]
+
+
+def sample_and_grade(run: Run, decoder: Model, step: int, report: StepReport) -> dict[int, Group]:
     """This rank's graded groups, by their index among the step's prompts_per_step."""
-    graded: dict[int, Graded] = {}
+    graded: dict[int, Group] = {}
+    problem_of: dict[int, int] = {}
     todo = list(run.ranks.share(prompts_per_step))
     resample = OBJECTIVES[algo].resample
     attempts = 1 + dapo_rounds if resample else 1
     for attempt in range(attempts):
-        # Problems and draws follow from the seed, the step and the index, so a resumed run needs no random state.
-        first = (step - 1) * prompts_per_step
-        chosen = [pick(len(run.problems), (seed, attempt), first + i) for i in todo]
-        prompts = [run.chat.prompt(run.problems[i]) for i in chosen]
+        chosen = next_problems(run, step, attempt)
+        problem_of |= {i: chosen[i] for i in todo}
+        prompts = [run.chat.prompt(run.problems[chosen[i]]) for i in todo]
         keys = [(seed, step, attempt, i) for i in todo]
-        with out_of_memory_advice("sampling", "lower --cache_gb or --max_new_tokens"), run.room_to_sample():
-            sampled = sample(decoder, [prompt.ids for prompt in prompts], keys, group_size, run.sampling)
-        with report.grading(sampled):
-            graded.update(zip(todo, run.grade(prompts, sampled), strict=True))
+        groups = rollout.respond(decoder, run.chat, prompts, keys, group_size, run.sampling)
+        with report.grading(groups):
+            run.grade(groups)
+        graded.update(zip(todo, groups, strict=True))
         if attempt == 0:  # later attempts select for mixed groups, which would bias the figures
-            report.add_rollout(list(graded.values()))
+            report.add_rollout(groups)
         todo = [i for i in todo if not graded[i].mixed]  # DAPO tries again where all are right, or all wrong
     if resample:
         report.add("mixed_after_resampling", [group.mixed for group in graded.values()])
+
+    own = [(i, [answer.reward for answer in group.rewarded], problem_of[i]) for i, group in graded.items()]
+    run.state["last_rewards"] = [[problem, rewards] for _, rewards, problem in sorted(update.gather(run.ranks, own))]
     return graded
 
 
@@ -174,7 +189,8 @@ def _train(run: Run, settings: update.Settings) -> None:
         metrics = {"step": step, "lr": optimizer.param_groups[0]["lr"], "skipped": 0}
 
         # 1. Sample G answers to each question, and grade them.
-        by_index = rollout(run, decoder, step, report)
+        with out_of_memory_advice("sampling", "lower --cache_gb or --max_new_tokens"), run.room_to_sample():
+            by_index = sample_and_grade(run, decoder, step, report)
         graded = list(by_index.values())
         sampled_at = time.perf_counter()
 
@@ -213,7 +229,7 @@ def _train(run: Run, settings: update.Settings) -> None:
                 decoder.zero_grad(set_to_none=ranks.size == 1)  # DDP's gradients are views of its buckets
 
         # 5. Log, save and evaluate. Saving comes first, since an evaluation can outlast a job that is being stopped.
-        samples = report.samples(step, graded, groups, run.chat)
+        samples = report.samples(step, graded, run.chat)
         run.log_step(metrics | report.result(ranks), samples, report.sampled_tokens, start, sampled_at)
         run.save(step)
         run.evaluate(step)
@@ -231,7 +247,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return preflight(settings)
             with Run(settings) as run:
                 if run.prepare(task):
-                    _train(run, update.Settings(**settings, extra_loss=extra_loss))
+                    _train(run, update.Settings(**vars(settings), extra_loss=extra_loss))
                 run.summarise()
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -145,14 +146,18 @@ class Chat:
                 ends.append(start + len(stop) if self.keep_stop else start)
         return prefill + text[: min(ends)]
 
-    def stop_at(self, answer: list[int]) -> int:
-        """The number of tokens up to the one that completes a stop string, or 0. Only the answer's end is searched."""
-        longest_stop = max(len(stop.encode()) for stop in self.stops)  # in bytes, so it has at most this many tokens
+    def stop_at(self, answer: list[int], stops: Sequence[str] = ()) -> int:
+        """The number of tokens up to the one that completes a stop string, or 0. Only the answer's end is searched.
+
+        `stops` count beside those of --stop.
+        """
+        stops = [*self.stops, *stops]
+        longest_stop = max(len(stop.encode()) for stop in stops)  # in bytes, so it has at most this many tokens
         start = max(0, len(answer) - _STOP_WINDOW - longest_stop)
 
         def has_stop(end: int) -> bool:
             text = self.decode(answer[start:end])
-            return any(stop in text for stop in self.stops)
+            return any(stop in text for stop in stops)
 
         if not has_stop(len(answer)):
             return 0
@@ -171,7 +176,7 @@ def stop_strings(stop: str) -> list[str]:
 def _load_tokenizer(folder: Path) -> Any:
     # transformers takes seconds to import, which --help and a mistyped flag should not wait for.
     import transformers
-    from tokenizers.pre_tokenizers import Sequence, Split
+    from tokenizers import pre_tokenizers
 
     loader: Any
     if (folder / "tokenizer.json").is_file():
@@ -188,10 +193,10 @@ def _load_tokenizer(folder: Path) -> Any:
 
     # Added tokens are looked for before this step, so the break hides a control token and is then dropped.
     backend = tokenizer.backend_tokenizer
-    steps = [Split(_BREAK, "removed")]
+    steps = [pre_tokenizers.Split(_BREAK, "removed")]
     if backend.pre_tokenizer:
         steps.append(backend.pre_tokenizer)
-    backend.pre_tokenizer = Sequence(steps)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     return tokenizer
 
 

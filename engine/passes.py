@@ -1,5 +1,7 @@
 """Forward and backward passes within a budget of tokens. Nothing here changes the gradient."""
 
+import bisect
+import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -101,11 +103,12 @@ def micro_batches(
 
     def fewest_parts(siblings: list[int]) -> list[list[int]]:
         """Each pass has a fixed cost, so one prefix's rows are split as little as the budget allows."""
-        for count in range(1, len(siblings)):
-            parts = _even_parts(siblings, answers, count)
-            if all(len(part) == 1 or cost(part) <= budget for part in parts):
-                return parts
-        return _even_parts(siblings, answers, len(siblings))
+
+        def fits(count: int) -> bool:
+            return all(len(part) == 1 or cost(part) <= budget for part in _even_parts(siblings, answers, count))
+
+        too_few = bisect.bisect_left(range(1, len(siblings)), True, key=fits)
+        return _even_parts(siblings, answers, too_few + 1)
 
     batch: list[int] = []
     previous: list[int] = []
@@ -128,9 +131,11 @@ def _even_parts(rows: list[int], answers: Sequence[list[int]], count: int) -> li
     """Even parts need the least memory. So, longest first, each row joins the part with the fewest tokens so far."""
     rows = sorted(rows, key=lambda row: -len(answers[row]))
     parts = [[row] for row in rows[:count]]
+    loads = sorted((len(answers[row]), number) for number, row in enumerate(rows[:count]))  # a heap
     for row in rows[count:]:
-        lightest = min(parts, key=lambda part: sum(len(answers[member]) for member in part))
-        lightest.append(row)
+        tokens, lightest = loads[0]
+        parts[lightest].append(row)
+        heapq.heapreplace(loads, (tokens + len(answers[row]), lightest))
     return parts
 
 

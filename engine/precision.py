@@ -27,7 +27,7 @@ def rounded_at_random(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @contextmanager
-def decoding(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def decoding(model: Any, dtype: torch.dtype) -> Iterator[None]:
     """No dropout, and each matrix cast to the compute dtype once, where autocast would cast it for every token."""
     with ExitStack() as undo:
         for module in model.modules():
@@ -35,7 +35,8 @@ def decoding(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
             module.training = False
             if hasattr(module, "merged_for_decoding"):  # a layer with LoRA
                 undo.enter_context(cast(Any, module).merged_for_decoding())
-            if isinstance(module, nn.Linear) and isinstance(module.weight, nn.Parameter):
+            stays_fp32 = model.fp32_head and module is model.head
+            if isinstance(module, nn.Linear) and isinstance(module.weight, nn.Parameter) and not stays_fp32:
                 undo.callback(setattr, module, "weight", module.weight)
                 module.weight = nn.Parameter(module.weight.to(dtype), requires_grad=False)
         yield

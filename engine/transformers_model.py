@@ -44,6 +44,7 @@ class TransformersModel(nn.Module):
         self.config = config
         self.wrapped = wrapped
         self.compute_dtype = torch.float32  # of matmuls and attention
+        self.fp32_head = False  # only model.py's Decoder can keep its head apart
         self.activation_checkpointing = False
         embed = wrapped.get_input_embeddings()
         embed.padding_idx = None  # or else that token's vector would get no gradient, though it is often the EOS

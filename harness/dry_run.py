@@ -5,12 +5,11 @@ import os
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from configurator import InputError, short_errors
+from configurator import InputError, Settings, short_errors
 from engine.ranks import Ranks, use_gpu
 from harness import resume
 from harness.estimate import Plan, device_gb
@@ -18,7 +17,7 @@ from harness.origin import Origin
 from harness.resume import model_to_load
 from harness.runfolder import RunFolder
 from harness.sets import Prompts, Sets, load_sets, make_prompts
-from harness.settings import at_recorded_commit, check_method, check_settings, run_settings, train_defaults
+from harness.settings import at_recorded_commit, check_method, check_settings, run_settings
 from pretrained.hub import file_names
 from pretrained.loading import compute_dtype, read_config
 from update import needs_reference
@@ -39,7 +38,7 @@ def memory_plan(settings: dict[str, Any], folder: Path, device: torch.device, ra
     with suppress(InputError):  # a length that the model cannot take is reported elsewhere, and still gets an estimate
         length = prompt_tokens + settings["max_new_tokens"]  # this chooses the rope table, and so the window
         config = read_config(folder, length, settings["transformers_layers"])
-    with_reference = needs_reference(SimpleNamespace(**settings))
+    with_reference = needs_reference(Settings(**settings))
     return Plan(config, device.type == "cuda", ranks, prompt_tokens, with_reference, **given)
 
 
@@ -63,7 +62,6 @@ def _plan_for(settings: dict[str, Any], origin: Origin, ranks: Ranks, prompt_tok
 @short_errors(OSError)
 def preflight(settings: dict[str, Any]) -> None:
     """--dry_run: the checks of a real start, with no weights and nothing written. --device=cuda needs no GPU here."""
-    settings = train_defaults() | settings
     check_settings(settings)
     if int(os.environ.get("RANK", 0)) > 0:
         return

@@ -11,17 +11,18 @@ from typing import Any
 
 from tqdm import tqdm
 
+import rollout
 from configurator import BOOLEANS, InputError
 from engine.chat import Chat, Problem, Prompt
 from engine.memory import out_of_memory_advice
 from engine.ranks import Ranks
 from harness.custom_rewards import RewardError
 from harness.files import atomic, json_line
-from harness.grading import ConstantRewards, Grader, Response
+from harness.grading import ConstantRewards, Grader, decode_answers
 from harness.sets import Prompts, verified_sets
 from model import Model
 from reward import extract_answer, same_answer
-from rollout import Sampling, sample
+from rollout import Answer, Group, Sampling
 
 Record = dict[str, Any]  # one response with its problem, and with its verdict once it is graded
 REQUIRED_FIELDS = ("data", "problem", "question", "gold", "response", "tokens", "finished")
@@ -32,30 +33,30 @@ _Z = NormalDist().inv_cdf(0.975)  # 95% of a normal distribution lies within thi
 _COLUMNS = ["benchmark", "problems", "k", "pass@1", "95% interval", "pass@k", "majority", "length", "cut", "graded by"]
 
 
-def to_record(benchmark: str, problem_index: int, sample_index: int, response: Response) -> Record:
-    problem = response.problem
+def to_record(benchmark: str, problem_index: int, sample_index: int, problem: Problem, answer: Answer) -> Record:
     record = {
         "data": benchmark,
         "problem": problem_index,
         "question": problem.question,
         "gold": problem.answer,
-        "response": response.response,
-        "tokens": len(response.ids),
-        "finished": response.finished,
+        "response": answer.text,
+        "tokens": answer.length,
+        "finished": not answer.truncated,
         "sample": sample_index,
         "source": problem.source,
         "row": problem.row,
         "history": problem.history,
-        "ids": response.ids,
+        "ids": answer.tokens,
     }
     if problem.frame:
         record["frame"] = problem.frame
-    if response.completion != response.response:
-        record["completion"] = response.completion
+    if answer.plain_text != answer.text:
+        record["completion"] = answer.plain_text
     return record
 
 
-def from_record(record: Record) -> Response:
+def from_record(record: Record) -> Group:
+    """The response as a group of one, with all that a grader reads."""
     problem = Problem(
         question=record["question"],
         answer=str(record["gold"]),
@@ -64,7 +65,14 @@ def from_record(record: Record) -> Response:
         source=record["source"],
         frame=tuple(record["frame"]) if record.get("frame") else None,
     )
-    return Response(problem, record["response"], record["finished"], record.get("ids", []), record.get("completion"))
+    answer = Answer(
+        prompt=[],
+        tokens=record.get("ids", []),
+        truncated=not record["finished"],
+        text=record["response"],
+        plain_text=str(record.get("completion", record["response"])),
+    )
+    return Group(Prompt(problem, [], 0, False), [answer])
 
 
 def write_responses(path: Path, results: dict[str, list[Record]]) -> None:
@@ -267,15 +275,13 @@ def sample_responses(
     hide_bar = None if ranks.rank == 0 else True  # with None, tqdm draws only on a terminal
     bar = tqdm(total=len(indices) * samples, desc=name, unit="answer", leave=False, disable=hide_bar)
     with bar, out_of_memory_advice("evaluating", "lower --cache_gb or --max_new_tokens"):
-        groups = sample(decoder, [prompts[i].ids for i in indices], keys, samples, sampling, bar.update)
+        groups = rollout.respond(decoder, chat, [prompts[i] for i in indices], keys, samples, sampling, bar.update)
+    decode_answers(chat, groups)
 
     own_records = []
     for i, group in zip(indices, groups, strict=True):
         for j, answer in enumerate(group.answers):
-            text = chat.response(prompts[i], answer)
-            completion = chat.response(prompts[i], answer, skip_special=True)
-            response = Response(prompts[i].problem, text, group.finished[j], answer, completion)
-            own_records.append(to_record(name, i, j, response))
+            own_records.append(to_record(name, i, j, group.prompt.problem, answer))
     records = []
     for part in ranks.gather(own_records):
         records += part
@@ -291,17 +297,22 @@ def grade_records(records: list[Record], grader: Grader, ranks: Ranks) -> list[R
     constant_rewards = ConstantRewards(grader, ranks)
 
     def grade_share() -> dict[int, Record]:
-        scores = grader.scores([from_record(records[i]) for i in indices])
-        constant_rewards.add(scores)
+        groups = [from_record(records[i]) for i in indices]
+        constant_rewards.add(grader.grade(groups))
         verdicts = {}
-        for i, score in zip(indices, scores, strict=True):
+        for i, group in zip(indices, groups, strict=True):
+            (answer,) = group.answers
+            reward = answer.reward if answer.rewarded else None
             extracted = extract_answer(records[i]["response"], grader.strict)
-            verdicts[i] = {"extracted": extracted, "reward": score.reward, "correct": score.right}
+            verdicts[i] = {"extracted": extracted, "reward": reward, "correct": answer.right}
         return verdicts
 
     verdicts: dict[int, Record] = {}
     for share in ranks.each(grade_share, RewardError):
         verdicts |= share
     if records:
-        constant_rewards.after_evaluation(records[0]["data"])
+        name = records[0]["data"]
+        constant_rewards.after_evaluation(name)
+        if missing := sum(verdict["reward"] is None for verdict in verdicts.values()):
+            ranks.say(f"warning: {missing} of {len(records)} answers to {name} got no reward, and count as wrong")
     return [record | verdicts[i] | {"grader": grader.name} for i, record in enumerate(records)]

@@ -4,12 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import islice
-from statistics import fmean
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
-from engine.chat import Chat, Problem, Prompt, stop_strings
+from engine.chat import Chat, Problem, stop_strings
 from engine.ranks import Ranks
 from harness.custom_rewards import (
     SIGNATURES,
@@ -24,7 +22,7 @@ from harness.custom_rewards import (
     trl_arguments,
 )
 from reward import is_correct
-from rollout import RIGHT, Graded, Group, Score
+from rollout import Answer, Group
 
 # What one function says of one answer: its "reward", perhaps "right", and further parts. None if it does not apply.
 _Result = dict[str, float] | None
@@ -32,12 +30,17 @@ _Result = dict[str, float] | None
 FIRST_STEPS = 5  # that training watches, after a start or a resume
 
 
-class Response(NamedTuple):
-    problem: Problem
-    response: str
-    finished: bool
-    ids: list[int]
-    completion: str | None = None  # the response without special tokens, for TRL's signature; None if it is the same
+RIGHT = 0.5  # where no function gives a verdict, the first one's value counts as right from here up
+Values = dict[str, float | None]  # of each function and each of its parts, for one answer and before the weights
+_Asked = tuple[Problem, Answer]
+
+
+def decode_answers(chat: Chat, groups: Sequence[Group]) -> None:
+    """Give each answer the text that rewards read."""
+    for group in groups:
+        for answer in group.answers:
+            answer.text = chat.response(group.prompt, answer.tokens)
+            answer.plain_text = chat.response(group.prompt, answer.tokens, skip_special=True)
 
 
 def has_text_prompts(problems: Sequence[Problem]) -> bool:
@@ -75,53 +78,37 @@ class Grader:
                     report(f"warning: {file} mentions {stop!r}, but rewards see that only with --keep_stop=true")
         return grader
 
-    def reward(self, response: str, finished: bool, problem: Problem) -> float:
-        """The reward of one text, and 0 if no function applies."""
-        (score,) = self.scores([Response(problem, response, finished, [])])
-        return score.reward or 0.0
+    def grade(self, groups: Sequence[Group]) -> list[Values]:
+        """Set each answer's reward, verdict and parts from its text. Returns what the functions said of each.
 
-    def grade(self, chat: Chat, prompt: Prompt, group: Group) -> Graded:
-        return self.grade_all(chat, [prompt], [group])[0]
-
-    def grade_all(self, chat: Chat, prompts: Sequence[Prompt], groups: Sequence[Group]) -> list[Graded]:
-        """All the groups are scored together, since a function in TRL's signature takes them in one call."""
-        answers = [self._responses(chat, prompt, group) for prompt, group in zip(prompts, groups, strict=True)]
-        scores = iter(self.scores([answer for own in answers for answer in own]))
-        graded = []
-        for prompt, group, own in zip(prompts, groups, answers, strict=True):
-            texts = [answer.response for answer in own]
-            graded.append(_graded(prompt, group, texts, list(islice(scores, len(own)))))
-        return graded
-
-    def _responses(self, chat: Chat, prompt: Prompt, group: Group) -> list[Response]:
-        responses = []
-        for ids, finished in zip(group.answers, group.finished, strict=True):
-            completion = chat.response(prompt, ids, skip_special=True) if self.is_custom else None
-            responses.append(Response(prompt.problem, chat.response(prompt, ids), finished, ids, completion))
-        return responses
-
-    def scores(self, answers: list[Response]) -> list[Score]:
+        All the groups are graded together, since a function in TRL's signature takes them in one call.
+        """
+        answers = [(group.prompt.problem, answer) for group in groups for answer in group.answers]
         if not answers:
             return []
         if self.text_completions is None:
-            self.text_completions = has_text_prompts([answers[0].problem])
+            self.text_completions = has_text_prompts([groups[0].prompt.problem])
         logs = RewardLogs()
         results = self._results(answers, logs)
         logged = logs.for_answers(len(answers))
-        return [self._score([column[i] for column in results], logged[i]) for i in range(len(answers))]
+        values = []
+        for i, (_, answer) in enumerate(answers):
+            answer.parts = logged[i]
+            values.append(self._score(answer, [column[i] for column in results]))
+        return values
 
     def interrupt(self) -> None:
         """For a signal's handler: end the reward that is running, and start no other."""
         self._caller.interrupt()
 
-    def _results(self, answers: list[Response], logs: RewardLogs) -> list[list[_Result]]:
+    def _results(self, answers: list[_Asked], logs: RewardLogs) -> list[list[_Result]]:
         """What each term says of each answer: (terms, answers)."""
         results: list[list[_Result]] = [[] for _ in self._terms]
         calls: list[Call] = []
         owners: list[int] = []  # the term of each call
         for i, (term, function) in enumerate(zip(self._terms, self._functions, strict=True)):
             if function is None:
-                results[i] = [self._verify(answer) for answer in answers]
+                results[i] = [self._verify(problem, answer) for problem, answer in answers]
                 continue
             own = self._calls(term, function, answers, logs)
             calls += own
@@ -130,29 +117,31 @@ class Grader:
             results[i] += values
         return results
 
-    def _verify(self, answer: Response) -> _Result:
-        right = float(answer.finished and is_correct(answer.response, answer.problem.answer, self.strict))
+    def _verify(self, problem: Problem, answer: Answer) -> _Result:
+        right = float(not answer.truncated and is_correct(answer.text, problem.answer, self.strict))
         return {"reward": right, "right": right}
 
-    def _calls(self, term: Term, function: RewardFunction, answers: list[Response], logs: RewardLogs) -> list[Call]:
+    def _calls(self, term: Term, function: RewardFunction, answers: list[_Asked], logs: RewardLogs) -> list[Call]:
         """A call for each answer, or in TRL's signature one for all."""
         flag = f"--reward={term.source}:{term.name}"
         if not function.batched:
-            return [Call(flag, _where([a]), partial(function.call, a.response, a.problem), _read_one) for a in answers]
-        problems = [a.problem for a in answers]
-        completions = [a.response if a.completion is None else a.completion for a in answers]
-        ids = [a.ids for a in answers]
+            return [
+                Call(flag, _where([problem]), partial(function.call, answer.text, problem), _read_one)
+                for problem, answer in answers
+            ]
+        problems = [problem for problem, _ in answers]
+        completions = [answer.plain_text for _, answer in answers]
+        ids = [answer.tokens for _, answer in answers]
         arguments: dict[str, Any] = trl_arguments(problems, completions, ids, bool(self.text_completions))
         arguments |= {"trainer_state": self.state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
         if function.keywords is not None:
             arguments = {name: value for name, value in arguments.items() if name in function.keywords}
-        return [Call(flag, _where(answers), partial(function.call, **arguments), partial(_read_batch, len(answers)))]
+        return [Call(flag, _where(problems), partial(function.call, **arguments), partial(_read_batch, len(answers)))]
 
-    def _score(self, results: list[_Result], logged: dict[str, Any]) -> Score:
+    def _score(self, answer: Answer, results: list[_Result]) -> Values:
         """The reward is the weighted sum of the functions that apply."""
         weighted = []
-        parts = dict(logged)
-        values: dict[str, float | None] = {}
+        values: Values = {}
         for name, term, result in zip(self._names, self._terms, results, strict=True):
             if result is None:
                 values[name] = None
@@ -160,13 +149,16 @@ class Grader:
             weighted.append(term.weight * result["reward"])
             values[name] = result["reward"]
             if len(self._terms) > 1:
-                parts[name] = result["reward"]
+                answer.parts[name] = result["reward"]
             for part, value in result.items():
                 if part not in ("reward", "right"):
-                    parts[part] = value
+                    answer.parts[part] = value
                 if part != "reward" and term.source:  # the verifier's verdict only repeats its reward
                     values[f"{name}[{part!r}]"] = value
-        return Score(sum(weighted) if weighted else None, self._verdict(results), parts, values)
+        answer.rewarded = bool(weighted)
+        answer.reward = float(sum(weighted))
+        answer.right = self._verdict(results)
+        return values
 
     def _verdict(self, results: list[_Result]) -> bool:
         """The first verdict that a function gives. Failing that, the first value decides."""
@@ -189,32 +181,17 @@ class Grader:
             print(f"warning: --reward: {warning}", flush=True)
 
 
-def _graded(prompt: Prompt, group: Group, responses: list[str], scores: list[Score]) -> Graded:
-    known = [score.reward for score in scores if score.reward is not None]
-    filler = fmean(known) if known else 0.0
-    return Graded(
-        prompt,
-        group,
-        responses,
-        rewards=[filler if score.reward is None else score.reward for score in scores],
-        verdicts=[score.right for score in scores],
-        parts=[score.parts for score in scores],
-        missing=frozenset(i for i, score in enumerate(scores) if score.reward is None),
-        scores=scores,
-    )
-
-
 def _log_names(terms: list[Term]) -> list[str]:
     """The functions' names. Those that share one are told apart by their position."""
     names = [term.name for term in terms]
     return [f"{name}{position}" if names.count(name) > 1 else name for position, name in enumerate(names, 1)]
 
 
-def _where(answers: list[Response]) -> str:
-    problem = answers[0].problem
+def _where(problems: list[Problem]) -> str:
+    problem = problems[0]
     where = f"{problem.source} ({problem.question[:80]!r})"
-    if len(answers) > 1:
-        where += f" and {len(answers) - 1} more"
+    if len(problems) > 1:
+        where += f" and {len(problems) - 1} more"
     return where
 
 
@@ -253,15 +230,13 @@ class ConstantRewards:
         self._grader = grader
         self._ranks = ranks
         self._values: dict[str, list[float | None]] = defaultdict(list)  # of each function and part, on this rank
-        self._rewards: list[float | None] = []
         self._steps = 0
 
-    def add(self, scores: Iterable[Score]) -> None:
+    def add(self, answers: Iterable[Values]) -> None:
         if self._steps >= FIRST_STEPS:
             return
-        for score in scores:
-            self._rewards.append(score.reward)
-            for name, value in score.values.items():
+        for values in answers:
+            for name, value in values.items():
                 self._values[name].append(value)
 
     def after_step(self, last: bool) -> None:
@@ -271,9 +246,6 @@ class ConstantRewards:
 
     def after_evaluation(self, name: str) -> None:
         self._warn(f"to {name}")
-        rewards = self._on_all_ranks(self._rewards)
-        if missing := rewards.count(None):
-            self._ranks.say(f"warning: {missing} of {len(rewards)} answers to {name} got no reward, and count as wrong")
 
     def _on_all_ranks(self, own: list[float | None]) -> list[float | None]:
         return [value for part in self._ranks.gather(own) for value in part]

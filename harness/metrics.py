@@ -1,6 +1,5 @@
 """What a step reports: its numbers, a few whole groups, and advice when it cannot be learning."""
 
-import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -18,15 +17,19 @@ import update
 from engine.chat import Chat
 from engine.ranks import Ranks
 from model import Model
-from rollout import MORE_ROOM, Graded, Group
-from update import Answer, Groups, Settings
+from rollout import MORE_ROOM, Answer, Group
+from update import Groups, Settings
 
 
-class Means:
-    """Means over all ranks, each value weighted alike wherever it was seen."""
+class StepReport:
+    """The figures of one step. docs/logs.md explains each, and a fork can log its own with add()."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._totals: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
+        self._grading_seconds = 0.0
+        self.sampled_tokens = 0  # on this rank
+        self.log_w: dict[Answer, float] = {}  # the mean over each answer's tokens, from its first update
 
     def add(self, name: str, values: Tensor | Sequence[float] | float) -> None:
         values = torch.as_tensor(values, dtype=torch.float64)
@@ -34,72 +37,58 @@ class Means:
         self._totals[name] = total + values.sum().item(), count + values.numel()
 
     def result(self, ranks: Ranks) -> dict[str, float]:
-        """A name that had no values on any rank is left out."""
+        """Each name's mean over the values of all ranks. A name that had no values is left out."""
         parts = ranks.gather(dict(self._totals))
         means = {}
         for name in sorted({name for part in parts for name in part}):
             totals, counts = zip(*(part[name] for part in parts if name in part), strict=True)
             if sum(counts):
                 means[name] = sum(totals) / sum(counts)
-        return means
-
-    def add_rollout(self, groups: list[Graded]) -> None:
-        for graded in groups:
-            rewards = [float(graded.rewards[i]) for i in graded.rewarded]
-            self.add("reward", rewards)
-            self.add("right", [graded.right[i] for i in graded.rewarded])
-            self.add("mixed", graded.mixed)
-            self.add("varied", len(set(rewards)) > 1)
-            if rewards:
-                self.add("reward_std", pstdev(rewards))
-            for parts in graded.parts:
-                for name, value in parts.items():
-                    if isinstance(value, int | float):
-                        self.add(f"reward/{name}", value)
-            self.add("length", [len(answer) for answer in graded.group.answers])
-            self.add("cut", [not finished for finished in graded.group.finished])
-            self.add("entropy", torch.cat(graded.group.entropy))
-
-
-class StepReport(Means):
-    """The figures of one step. docs/logs.md explains each, and a fork can log its own with add()."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self._settings = settings
-        self.sampled_tokens = 0  # on this rank
-        self._grading_seconds = 0.0
-        self.log_w: dict[Answer, float] = {}  # the mean over each answer's tokens, from its first update
+        return means | {"time/grade": max(ranks.gather(self._grading_seconds))}
 
     @contextmanager
-    def grading(self, sampled: list[Group]) -> Iterator[None]:
+    def grading(self, groups: list[Group]) -> Iterator[None]:
         """Count these answers' tokens, and the time that grading them takes."""
-        self.sampled_tokens += sum(len(answer) for group in sampled for answer in group.answers)
+        self.sampled_tokens += sum(answer.length for group in groups for answer in group.answers)
         start = time.perf_counter()
         yield
         self._grading_seconds += time.perf_counter() - start
 
-    def result(self, ranks: Ranks) -> dict[str, float]:
-        return super().result(ranks) | {"time/grade": max(ranks.gather(self._grading_seconds))}
+    def add_rollout(self, groups: list[Group]) -> None:
+        for group in groups:
+            rewards = [float(answer.reward) for answer in group.rewarded]
+            self.add("reward", rewards)
+            self.add("right", [answer.right for answer in group.rewarded])
+            self.add("mixed", group.mixed)
+            self.add("varied", len(set(rewards)) > 1)
+            if rewards:
+                self.add("reward_std", pstdev(rewards))
+            for answer in group.answers:
+                self.add("length", answer.length)
+                self.add("cut", answer.truncated)
+                self.add("entropy", answer.entropy[answer.sampled])
+                for name, value in answer.parts.items():
+                    if isinstance(value, int | float):
+                        self.add(f"reward/{name}", value)
 
     def add_sampler_gap(self, groups: Groups, model: Model) -> None:
         """Beyond rounding, a gap between the sampler and the trainer means two policies. `model` must be π_old."""
         answers = update.flatten(groups)
-        scored = [answer for answer in answers if answer.old_logp is not None]
-        logps = [answer.old_logp for answer in scored]
+        scored = {answer: answer.old_logp for answer in answers if answer.old_logp is not answer.sampler_logp}
+        scored |= {answer: answer.logp for answer in answers if answer.logp is not None}
         if answers and not scored:  # the longest answer gets a pass, only for this check
             longest = max(answers, key=lambda answer: len(answer.tokens))
-            scored = [longest]
-            logps = update.score(model, [(longest.prompt, longest.tokens)], self._settings)
+            (scored[longest],) = update.score(model, [(longest.prompt, longest.tokens)], self._settings)
         if scored:
-            sampled = torch.cat([answer.sampler_logp for answer in scored])
-            self.add("sampler_gap", (torch.cat(logps) - sampled).abs())
+            gaps = [(logp - answer.sampler_logp).abs() for answer, logp in scored.items()]
+            self.add("sampler_gap", _of_sampled_tokens(gaps, list(scored)))
 
     def add_minibatch(self, groups: Groups, pooled_cov: Tensor, moved: bool) -> None:
         """Call this after update.backward. Until the model has `moved`, it is the policy that sampled."""
         settings = self._settings
         has_delta = update.needs_reference(settings) or update.delta_moves(settings)
-        self._add_kl(update.flatten(groups))
+        if update.needs_reference(settings):
+            self._add_kl(update.flatten(groups))
         if has_delta:
             self.add("rcc/cov_pooled", pooled_cov)
         for group in groups:
@@ -116,11 +105,10 @@ class StepReport(Means):
         """With a KL term this is the term's own value. Without one, it is that of the policy that sampled."""
         values = []
         for answer in answers:
-            logp = answer.logp if self._settings.kl_coef else update.old_logp_or_samplers(answer)
-            if logp is not None and answer.ref_logp is not None:
-                values.append(bicc.kl_penalty(logp, answer.ref_logp, torch.ones_like(answer.mask)))
+            logp = answer.logp if self._settings.kl_coef else answer.old_logp
+            values.append(bicc.kl_penalty(logp, answer.ref_logp, answer.sampled))
         if values:
-            self.add("kl", torch.cat(values))
+            self.add("kl", _of_sampled_tokens(values, answers))
 
     def _add_rcc(self, group: list[Answer], mixed: bool) -> None:
         right = [answer.delta for answer in group if answer.right]
@@ -128,7 +116,7 @@ class StepReport(Means):
         self.add("rcc/delta_right", right)
         self.add("rcc/delta_wrong", wrong)
         if mixed:
-            rewards = torch.tensor([answer.reward for answer in group])
+            rewards = update.rewards_of(group)
             deltas = torch.tensor([answer.delta for answer in group])
             advantages = torch.tensor([answer.advantage for answer in group])
             self.add("rcc/cov", rcc.covariance(rewards, deltas))
@@ -138,23 +126,16 @@ class StepReport(Means):
     def _add_ratios(self, group: list[Answer], mixed: bool, moved: bool) -> None:
         """Of the answers that had a pass for the objective. Tensors are (N, L), and come to the host all at once."""
         settings = self._settings
-        answers = []
-        rows = []
-        for answer in group:
-            logp = update.latest_objective_logp(answer)
-            if logp is not None:
-                numerator, denominator = update.ratio(answer, logp)
-                _, clipped = update.clipped_objective(answer, logp, settings)
-                log_w = numerator - update.old_logp_or_samplers(answer)
-                columns = numerator - denominator, log_w, answer.token_advantages, clipped, answer.mask
-                answers.append(answer)
-                rows.append(torch.stack(columns, dim=1))
+        answers = [answer for answer in group if answer.log_ratio is not None]
         if not answers:
             return
+        rows = []
+        for answer in answers:
+            log_w = answer.conditioned_logp - answer.old_logp if answer.form else torch.zeros_like(answer.old_logp)
+            columns = answer.log_ratio, log_w, answer.token_advantages, answer.clipped, answer.counted
+            rows.append(torch.stack(columns, dim=1))
         log_ratio, log_w, advantages, clipped, mask = pad_sequence(rows, batch_first=True).cpu().unbind(2)
         mask = mask.bool()
-        if not advantages.any():  # these passes were for a penalty alone
-            return
 
         right = torch.tensor([answer.right for answer in answers])
         clipped = clipped.bool() & _has_sign(advantages)
@@ -168,41 +149,46 @@ class StepReport(Means):
             for answer, mean in zip(answers, bicc.answer_mean(log_w, mask).flatten().tolist(), strict=True):
                 self.log_w.setdefault(answer, mean)
 
-    def samples(self, step: int, graded: list[Graded], groups: Groups, chat: Chat) -> Iterator[dict[str, Any]]:
+    def samples(self, step: int, groups: list[Group], chat: Chat) -> Iterator[dict[str, Any]]:
         """Whole groups, mixed ones first, with the exact text that each side was scored after."""
-        mixed_first = sorted(zip(graded, groups, strict=True), key=lambda pair: not pair[0].mixed)
-        for one, group in mixed_first[: self._settings.sample_groups]:
+        mixed_first = sorted(groups, key=lambda group: not group.mixed)
+        for group in mixed_first[: self._settings.sample_groups]:
             scored_after = {}
             for name, side in (("right", True), ("wrong", False)):
-                prompts = [answer.conditioned_prompt for answer in group if answer.right == side]
+                prompts = [answer.conditioned_prompt for answer in group.rewarded if answer.right == side]
                 if prompts:
                     scored_after[name] = chat.decode(prompts[0])
-            records = {answer.index: answer for answer in group}
+            with_parts = any(answer.parts for answer in group.answers)
             yield {
                 "step": step,
-                "source": one.prompt.problem.source,
-                "gold": one.prompt.problem.answer,
-                "prompt": chat.decode(one.prompt.ids),
+                "source": group.prompt.problem.source,
+                "gold": group.prompt.problem.answer,
+                "prompt": chat.decode(group.prompt.ids),
                 "scored_after": scored_after,
-                "answers": [self._sample(one, i, records.get(i)) for i in range(len(one.rewards))],
+                "answers": [self._sample(answer, with_parts) for answer in group.answers],
             }
 
-    def _sample(self, graded: Graded, i: int, answer: Answer | None) -> dict[str, Any]:
-        """An answer whose reward was None has no record, and so no verdict or advantage."""
-        log_w = self.log_w.get(answer, math.nan) if answer else math.nan
+    def _sample(self, answer: Answer, with_parts: bool) -> dict[str, Any]:
         row: dict[str, Any] = {
-            "text": graded.responses[i],
-            "reward": graded.rewards[i] if answer else None,
-            "right": answer.right if answer else None,
-            "finished": graded.group.finished[i],
-            "length": len(graded.group.answers[i]),
-            "advantage": answer.advantage if answer else None,
-            "delta": answer.delta if answer else None,
-            "log_w": log_w if math.isfinite(log_w) else None,
+            "text": answer.text,
+            "reward": answer.reward,
+            "right": answer.right,
+            "finished": not answer.truncated,
+            "length": answer.length,
+            "advantage": answer.advantage,
+            "delta": answer.delta,
+            "log_w": self.log_w.get(answer),
         }
-        if any(graded.parts):
-            row["parts"] = graded.parts[i]
+        if not answer.rewarded:
+            row |= dict.fromkeys(["reward", "right", "advantage", "delta"])
+        if with_parts:
+            row["parts"] = answer.parts
         return row
+
+
+def _of_sampled_tokens(values: list[Tensor], answers: list[Answer]) -> Tensor:
+    """Each answer's values (L,) as one vector, without the tokens that the policy did not write."""
+    return torch.cat(values)[torch.cat([answer.sampled for answer in answers])]
 
 
 def _has_sign(advantages: Tensor) -> Tensor:

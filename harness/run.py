@@ -12,8 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from configurator import InputError, short_errors
-from engine.chat import Prompt
+from configurator import InputError, Settings, short_errors
 from engine.lora import add_adapters
 from engine.memory import out_of_memory_advice, room_to_sample, tune_allocator
 from engine.ranks import data_parallel, joined, sharded_optimizer, stop_requests
@@ -22,16 +21,16 @@ from harness.custom_rewards import RewardError
 from harness.dry_run import require_room
 from harness.evaluation import graded_by
 from harness.exports import Exporter, require_finite
-from harness.grading import ConstantRewards
+from harness.grading import ConstantRewards, decode_answers
 from harness.metrics import Advisor
 from harness.origin import Origin
 from harness.resume import model_to_load
 from harness.runfolder import RunFolder
 from harness.sets import load_sets, make_prompts
-from harness.settings import EVALUATION, check_method, check_settings, train_defaults
+from harness.settings import EVALUATION, check_method, check_settings
 from model import Model
 from pretrained.decoder import is_fused, lora_layout
-from rollout import Graded, Group, sampling_from
+from rollout import Group, sampling_from
 
 _MAX_SKIPPED = 3  # steps in a row with a non-finite gradient
 _LOADING = "loading the model", "use a smaller --model, or more ranks"
@@ -42,9 +41,10 @@ _Row = dict[str, Any]  # a line of metrics.jsonl
 class Run(ExitStack):
     """One run of train.py. Where its methods touch files, an OSError is the user's to fix."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.settings = settings = train_defaults() | settings
+        self.settings = settings
+        self.state: dict[str, Any] = {}
         check_settings(settings)
         tune_allocator(settings["device"])
         self.ranks = self.enter_context(joined(settings["timeout_minutes"], settings["device"]))
@@ -173,13 +173,10 @@ class Run(ExitStack):
     def room_to_sample(self) -> AbstractContextManager[None]:
         return room_to_sample(self._decoder, self._reference)
 
-    def grade(self, prompts: list[Prompt], groups: list[Group]) -> list[Graded]:
+    def grade(self, groups: list[Group]) -> None:
         """A failure on one rank reaches all, so that they can save together."""
-        graded: list[Graded] = []  # filled from inside the action, whose result would be sent to every rank
-        self.ranks.each(lambda: graded.extend(self.grader.grade_all(self.chat, prompts, groups)), RewardError)
-        for group in graded:
-            self._constant_rewards.add(group.scores)
-        return graded
+        decode_answers(self.chat, groups)
+        self.ranks.each(lambda: self._constant_rewards.add(self.grader.grade(groups)), RewardError)
 
     @short_errors(OSError)
     def log_step(

@@ -60,7 +60,7 @@ def baseline_variances(
 def _with_mean_baseline(group: list[Answer], settings: Settings) -> list[Answer]:
     """Copies of the answers, with A = r - mean(r)."""
     copies = [copy(answer) for answer in group]
-    advantages = rcc.centred_advantages(torch.tensor([answer.reward for answer in group]))
+    advantages = rcc.centred_advantages(update.rewards_of(group))
     for answer, advantage in zip(copies, advantages.tolist(), strict=True):
         answer.advantage = advantage
     for answer in copies:

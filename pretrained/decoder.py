@@ -240,7 +240,8 @@ def load_decoder(
     else:
         empty = {}
         for name, p in model.named_parameters():
-            empty[name] = torch.empty(p.shape, dtype=p.dtype if p.dim() == 1 else matrices, device=device)
+            stays_fp32 = p.dim() == 1 or (model.fp32_head and name == "head.weight")
+            empty[name] = torch.empty(p.shape, dtype=p.dtype if stays_fp32 else matrices, device=device)
         model.load_state_dict(empty, assign=True)
 
     missing = dict(hub_tensors(model, folder))

@@ -4,8 +4,8 @@ import json
 import subprocess
 import sys
 import zlib
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file
@@ -81,7 +81,7 @@ def our_logits(model, ids):
     from engine.tree import Tree
 
     tree = Tree([ids], CPU)
-    return model.logits(model.hidden(tree.tokens, tree.positions, tree.attend))
+    return model.logits(model.hidden(tree.tokens, tree.positions, partial(tree.attend, attention=model.attention)))
 
 
 def flags(model, out_dir, **changes):
@@ -107,7 +107,7 @@ def settings(**changes):
     import train
 
     with configurator.applied(vars(train), {}) as defaults:
-        return SimpleNamespace(**defaults | {"extra_loss": None} | changes)
+        return configurator.Settings(**vars(defaults) | {"extra_loss": None} | changes)
 
 
 def launcher(ranks):
