@@ -89,6 +89,7 @@ seed: int = 0  # of the problems' order and of every draw
 # Evaluation and logs
 eval_data: str = ""  # comma-separated, like --data
 validation: int = 0  # problems to hold out of --data; the model that is best on them is kept
+train_on_test: bool = False  # keep in --data the problems that an evaluation set has too
 verified: str = ""  # names of evaluation sets that the built-in verifier grades, and not --reward
 eval_every: int = 50  # steps; also before and after training; 0 turns evaluation off
 eval_at_start: bool = True  # false skips the evaluation before training, which the arms of a comparison share

@@ -4,17 +4,15 @@ Under plain `python` there is one rank and no process group, and the same calls 
 """
 
 import ctypes
-import errno
 import os
 import shutil
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TextIO, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -36,12 +34,9 @@ Report = Callable[[str], None]
 
 _T = TypeVar("_T")
 _PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that names the signal to get when the parent process ends
-_STOPPING = b"\nstopping after this step (Ctrl-C again to stop now, without saving)\n"
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-
-_READER_IS_GONE = (errno.EIO, errno.EPIPE)  # the errors of a closed terminal, and of a closed pipe
 
 
 @dataclass(frozen=True)
@@ -95,14 +90,13 @@ def joined(timeout_minutes: float, choice: Device = "auto") -> Iterator[Ranks]:
     rank = int(os.environ.get("RANK", 0))
     size = int(os.environ.get("WORLD_SIZE", 1))
     device = _take_device(choice)
-    if _under_torchrun():
+    if under_torchrun():
         _die_with_launcher()
-    with lasting_output():
-        if size == 1 or dist.is_initialized():
+    if size == 1 or dist.is_initialized():
+        yield Ranks(rank, size, device)
+    else:
+        with _process_group(device, timeout_minutes):
             yield Ranks(rank, size, device)
-        else:
-            with _process_group(device, timeout_minutes):
-                yield Ranks(rank, size, device)
 
 
 def _take_device(choice: Device) -> torch.device:
@@ -134,7 +128,7 @@ def _process_group(device: torch.device, timeout_minutes: float) -> Iterator[Non
     dist.destroy_process_group()
 
 
-def _under_torchrun() -> bool:
+def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
@@ -145,51 +139,6 @@ def _die_with_launcher() -> None:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         # torchrun serves this store before it starts its workers. If it has died already, connecting fails.
         dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=20))
-
-
-def _stop_signals() -> list[signal.Signals]:
-    if threading.current_thread() is not threading.main_thread():
-        return []  # Python lets only the main thread handle signals
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-        return [signal.SIGTERM, signal.SIGINT]  # under nohup, the run goes on after a hangup
-    return [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
-
-
-def _is_second_ctrl_c(number: int, earlier: list[int]) -> bool:
-    """Only torchrun itself gets the terminal's signals. It passes the first on as it is, and the second as SIGTERM."""
-    if signal.SIGINT not in earlier:
-        return False
-    return number == signal.SIGINT or (number == signal.SIGTERM and _under_torchrun())
-
-
-@contextmanager
-def stop_requests(patient: bool = False, then: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
-    """SIGTERM, SIGHUP and Ctrl-C land in the list, for a loop to act on between steps. A second Ctrl-C acts at once.
-
-    `then` is called on each request. A launcher is `patient`: it only collects the signals, and waits for its trainers.
-    """
-    received: list[int] = []
-    owner = os.getpid()
-
-    def note(number: int, frame: object) -> None:
-        if os.getpid() != owner:  # a child that a custom reward forked must stay killable
-            os._exit(128 + number)
-        at_once = _is_second_ctrl_c(number, received)
-        received.append(number)
-        if patient:
-            return
-        if at_once:
-            raise KeyboardInterrupt
-        with suppress(OSError):  # the terminal, or a pipe's reader, may be gone
-            os.write(2, _STOPPING)  # print is not safe here, since the signal may have interrupted another print
-        then()
-
-    before = {number: signal.signal(number, note) for number in _stop_signals()}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def use_gpu(choice: Device) -> bool:
@@ -220,45 +169,6 @@ def cores_each(processes: int) -> int:
     else:
         cores = os.cpu_count() or 1
     return max(1, cores // processes)
-
-
-class _LastingStream:
-    """Acts as the stream that it wraps, until nothing reads that any more. From then on it discards its text."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        with self._discarding_if_unread():
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with self._discarding_if_unread():
-            self._stream.flush()
-
-    @contextmanager
-    def _discarding_if_unread(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in _READER_IS_GONE:
-                raise
-            # Replacing the descriptor also serves child processes, and Python's last flush as it exits.
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-
-
-@contextmanager
-def lasting_output() -> Iterator[None]:
-    """Within this, printing does not fail because the terminal or a pipe's reader has gone."""
-    stdout = cast(TextIO, _LastingStream(sys.stdout))
-    stderr = cast(TextIO, _LastingStream(sys.stderr))
-    with redirect_stdout(stdout), redirect_stderr(stderr):
-        yield
 
 
 def sharded_optimizer(kind: type[Optimizer], parameters: Iterable[Any], ranks: int, **options: Any) -> Optimizer:

@@ -13,8 +13,9 @@ from typing import Any
 
 import configurator
 from configurator import InputError
-from engine.ranks import cores_each, stop_requests
+from engine.ranks import cores_each
 from harness.settings import check_settings
+from harness.signals import stop_requests
 
 _TRAIN = Path(__file__).parent.parent / "train.py"
 _POLL_SECONDS = 0.1

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from configurator import InputError, Settings, short_errors
 from engine.lora import add_adapters
 from engine.memory import out_of_memory_advice, room_to_sample, tune_allocator
-from engine.ranks import data_parallel, joined, sharded_optimizer, stop_requests
+from engine.ranks import data_parallel, joined, sharded_optimizer
 from harness import checkpoint, evaluation, resume
 from harness.custom_rewards import RewardError
 from harness.dry_run import require_room
@@ -28,6 +28,7 @@ from harness.resume import model_to_load
 from harness.runfolder import RunFolder
 from harness.sets import load_sets, make_prompts
 from harness.settings import EVALUATION, check_method, check_settings
+from harness.signals import lasting_output, stop_requests
 from model import Model
 from pretrained.decoder import is_fused, lora_layout
 from rollout import Group, sampling_from
@@ -47,6 +48,7 @@ class Run(ExitStack):
         self.state: dict[str, Any] = {}
         check_settings(settings)
         tune_allocator(settings["device"])
+        self.enter_context(lasting_output())
         self.ranks = self.enter_context(joined(settings["timeout_minutes"], settings["device"]))
         self._folder = self.enter_context(RunFolder(Path(settings["out_dir"])))
         self._done = 0  # the last whole step

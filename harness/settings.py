@@ -47,7 +47,7 @@ LOGGING = (
     "wandb_project",
 )
 # What these name or build is compared by its checksum, so their own spelling may change.
-BY_CONTENT = ("model", "data", "eval_data", "question_template", "raw_prompts")
+BY_CONTENT = ("model", "data", "eval_data", "question_template", "raw_prompts", "train_on_test")
 NO_EFFECT = (*SPEED_ONLY, *LOGGING, *BY_CONTENT, "max_steps", "change_lr")
 
 # These may change on a resume, the schedule only with --change_lr. The change is recorded.
