@@ -37,6 +37,7 @@ class Problem:
     history: tuple[dict[str, str], ...] = field(default=(), hash=False)  # the chat messages before the question
     source: str = ""  # such as "train.jsonl:17"
     frame: tuple[str, str] | None = None  # of a raw prompt: the text around the question, in place of a chat template
+    alternatives: tuple[str, ...] = ()  # further golds, each as right as `answer`
 
 
 @dataclass(frozen=True)
