@@ -2,19 +2,22 @@
 
 checkpoints/step-000020/ holds a safetensors file from each rank, and manifest.json with the format and each file's
 checksum. A rank stores the parameters whose Adam state it holds, as "<parameter>/weight", "/exp_avg" and so on.
-No random state or data cursor is stored, because both are functions of the seed and the step.
+state.json and state.safetensors hold run.state. No random state or data cursor is stored, because both are
+functions of the seed and the step.
 """
 
 import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -24,7 +27,7 @@ from harness.files import atomic, checksum, remove
 
 FORMAT = 1
 _NUMBER = ".number"  # ends the key of a state that is no tensor, as in some optimizers that a fork may use
-_OUR_FILES = re.compile(r"manifest\.json|rank-\d+\.safetensors")
+_OUR_FILES = re.compile(r"(manifest|state)\.json|(rank-\d+|state)\.safetensors")
 _RESUMED = "resumed_from_checkpoint"  # an attribute of each weight that a resume has loaded
 
 
@@ -73,7 +76,9 @@ def _holds_only_our_files(folder: Path) -> bool:
     return not folder.is_symlink() and all(_OUR_FILES.fullmatch(name) for name in os.listdir(folder))
 
 
-def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: Ranks, keep: int) -> None:
+def save(
+    root: Path, step: int, model: nn.Module, optimizer: Optimizer, state: dict[str, bytes], ranks: Ranks, keep: int
+) -> None:
     """All ranks call this. Older checkpoints go only after the new one is whole, unless a user put files there."""
     folder = root / f"step-{step:06d}"
     shards = root / ".shards"
@@ -87,13 +92,16 @@ def save(root: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: R
         shards.mkdir(parents=True, exist_ok=True)
         path = shards / f"rank-{ranks.rank}.safetensors"
         with atomic(path) as partial:
-            save_file(tensors, partial)
+            safetensors.torch.save_file(tensors, partial)
         return path.name, checksum([path])
 
     def publish() -> None:
         with atomic(folder) as partial:
             shards.rename(partial)
-            (partial / "manifest.json").write_text(json.dumps({"format": FORMAT, "step": step, "crc32": checksums}))
+            for name, contents in state.items():
+                (partial / name).write_bytes(contents)
+            manifest = {"format": FORMAT, "step": step, "crc32": checksums, "state_crc32": _checksums(state)}
+            (partial / "manifest.json").write_text(json.dumps(manifest))
         so_far = [path for saved, path in _folders(root).items() if saved <= step]
         for old in so_far[:-keep]:
             if _holds_only_our_files(old):
@@ -112,7 +120,7 @@ def verified_format(folder: Path) -> int:
     """A checkpoint's format. If it is one that this version reads, every file has passed its checksum."""
     manifest = json.loads((folder / "manifest.json").read_bytes())
     if manifest["format"] <= FORMAT:
-        for name, crc in manifest["crc32"].items():
+        for name, crc in (manifest["crc32"] | manifest.get("state_crc32", {})).items():
             if checksum([folder / name]) != crc:
                 raise InputError(f"{name} fails its checksum")
     return manifest["format"]
@@ -160,3 +168,65 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
         elif local and name in own:
             value = file.get_tensor(key).to(p.device, copy=True)  # fused AdamW wants even its step count there
             local.state[p][kind.removesuffix(_NUMBER)] = value.item() if kind.endswith(_NUMBER) else value
+
+
+# run.state. In state.json, a value that JSON would change is an object whose one key names its type.
+
+
+def freeze_state(state: dict[str, Any], ranks: Ranks) -> dict[str, bytes]:
+    """The files that hold the state as it is now, by name. All ranks call this."""
+    files: dict[str, bytes] = {}
+
+    def encode() -> dict[str, int]:
+        tensors: dict[str, Tensor] = {}
+        files["state.json"] = json.dumps(_encode(state, "run.state", tensors)).encode()
+        files["state.safetensors"] = safetensors.torch.save(tensors)
+        return _checksums(files)
+
+    first, *others = ranks.each(encode)
+    if any(other != first for other in others):
+        raise InputError("run.state differs between the ranks; build it from what run.ranks.gather gives them all")
+    return files
+
+
+def _checksums(files: dict[str, bytes]) -> dict[str, int]:
+    return {name: zlib.crc32(contents) for name, contents in files.items()}
+
+
+def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Types must match exactly, since a defaultdict or a numpy number would come back as something else."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return [_encode(item, f"{name}[{index}]", tensors) for index, item in enumerate(value)]
+    if kind is tuple:
+        return {"tuple": _encode(list(value), name, tensors)}
+    if kind is dict:
+        keys = [_encode(key, f"a key of {name}", tensors) for key in value]
+        items = [_encode(item, f"{name}[{key!r}]", tensors) for key, item in value.items()]
+        return {"dict": list(zip(keys, items, strict=True))}
+    if kind is Tensor and not value.requires_grad:
+        tensors[name] = value.to("cpu", copy=True).contiguous()
+        return {"tensor" if value.is_cpu else "gpu_tensor": name}
+    raise InputError(
+        f"{name} is of type {kind.__name__}, which a checkpoint cannot hold. It takes None, bool, int, float, str, "
+        "list, tuple, dict, and tensors that need no gradient"
+    )
+
+
+def load_state(folder: Path | None, device: torch.device) -> dict[str, Any]:
+    """Empty for a new run, and for a checkpoint that holds no state."""
+    if folder is None or not (folder / "state.json").exists():
+        return {}
+    tensors = safetensors.torch.load_file(folder / "state.safetensors")
+
+    def decode(tagged: dict[str, Any]) -> Any:
+        [(kind, value)] = tagged.items()
+        if kind == "tuple":
+            return tuple(value)
+        if kind == "dict":
+            return dict(value)
+        return tensors[value].to("cpu" if kind == "tensor" else device, copy=True)
+
+    return json.loads((folder / "state.json").read_bytes(), object_hook=decode)

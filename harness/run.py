@@ -104,6 +104,7 @@ class Run(ExitStack):
         ranks.first(lambda: resume.check_exports(folder, settings))
         self._done, self._resume_from = ranks.first(lambda: resume.find_start(folder, settings["max_steps"], ranks.say))
         self._last_saved = self._done
+        self.state = checkpoint.load_state(self._resume_from, ranks.device)
         if self._resume_from and not ranks.first(lambda: folder.stored("own_head", True)):
             origin.own_head = False  # the checkpoint has no head of its own to load
         self._records["own_head"] = origin.own_head
@@ -209,6 +210,7 @@ class Run(ExitStack):
 
     def save(self, step: int) -> None:
         """Save if that is due. After a signal to stop, save and exit."""
+        self._frozen_state = checkpoint.freeze_state(self.state, self.ranks)  # the next step may fail after changing it
         every = self.settings["save_every"]
         is_last = step == self.settings["max_steps"]
         stop = self._stop_signal()
@@ -241,7 +243,8 @@ class Run(ExitStack):
     def _save_checkpoint(self, step: int) -> None:
         require_finite(self._decoder, step)
         keep = self.settings["keep_checkpoints"]
-        checkpoint.save(self._folder.checkpoints, step, self._decoder, self._optimizer, self.ranks, keep)
+        root = self._folder.checkpoints
+        checkpoint.save(root, step, self._decoder, self._optimizer, self._frozen_state, self.ranks, keep)
         self._last_saved = step
 
     def _stop_signal(self) -> int:
