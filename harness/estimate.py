@@ -69,6 +69,21 @@ class Plan:
         estimate = self.estimate()
         return max(estimate.sampling, estimate.updating)
 
+    def host_gb(self) -> float:
+        """The RAM of all the ranks together, which is what a job on one node must ask for."""
+        if not self.cuda:
+            return self.ranks * self.peak_gb()
+        always = RUNTIME_BYTES["cuda"]
+        if self.reference or self.lora_rank:  # the reference, or LoRA's base, waits there during sampling
+            sizes, _ = parameter_sizes(self.config, 0)
+            always += sum(_pinned_bytes(self._itemsize * size) for size in sizes)
+
+        # Each of these passes through the host, and never two at once.
+        model = FP32 * self.parameters
+        loading = self.ranks * model if self.rough else 0  # model.py's layers are read straight onto the GPU
+        checkpoint = (FP32 + ADAM) * sum(self.trained_sizes)
+        return (self.ranks * always + max(loading, checkpoint, model)) / GB
+
     @property
     def rough(self) -> bool:
         """On transformers' layers, the activations and the cache are guessed as if the model were a plain Llama."""
@@ -118,7 +133,7 @@ class Plan:
 
     def adam_bytes(self) -> int:
         """On the rank that holds the most."""
-        return ADAM * largest_shard(self.trained_sizes, self.ranks)
+        return ADAM * _largest_shard(self.trained_sizes, self.ranks)
 
     @property
     def _itemsize(self) -> int:
@@ -214,7 +229,12 @@ class Plan:
         return FP32 * norm_inputs + self._itemsize * (attention + gate_and_up)
 
 
-def largest_shard(sizes: Sequence[int], ranks: int) -> int:
+def _pinned_bytes(size: int) -> int:
+    """torch rounds a block of pinned memory up to a power of two, and keeps it."""
+    return 1 << (size - 1).bit_length()
+
+
+def _largest_shard(sizes: Sequence[int], ranks: int) -> int:
     """ZeroRedundancyOptimizer gives out whole tensors, largest first, each to the rank that has least so far."""
     shards = [0] * ranks
     for size in sorted(sizes, reverse=True):
