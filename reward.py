@@ -3,10 +3,10 @@
 
 An answer is split into tokens, and a recursive parser evaluates them as it reads. Rationals stay exact, irrationals
 carry 60 digits, and variables are replaced by fixed sample values. Whatever cannot be read is accepted only if it is
-spelled like the gold, since training exploits a false accept. The limits below bound all work, so no timeout is needed.
+spelled like the gold, since training exploits a false accept. Limits bound all work, so no timeout is needed.
 
-The file imports nothing of this project, so that it can be used alone. Its parts are, in order: the functions to
-call, extraction, tokens, numbers, the parser and comparison.
+The file can be copied alone. After the functions to call come its parts: extraction, tokens, numbers, formulas, units
+and names, equations and lists, comparison, and the keys for grouping.
 """
 
 import itertools
@@ -16,43 +16,13 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Context, Decimal, DivisionByZero, InvalidOperation, Overflow, Underflow, localcontext
 from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import regex
-
-_MAX_BOX = 10_000  # characters searched for the brace that closes a box
-_MAX_PROSE = 1_000  # characters searched after a marker, or for a closing formula
-_MAX_CHARS = 600  # of an answer that is parsed
-_MAX_DEPTH = 24  # of nested brackets, arguments and exponents
-_MAX_ITEMS = 32  # of a list, since matching two of them is quadratic
-_MAX_BITS = 10_000  # of any number, given or computed
-# A token or a small operation costs 1 unit of work. One answer may spend this much, and more at each further point.
-_MAX_WORK = 1_200
-_MAX_WORK_PER_POINT = 500
-_ROOT_WORK = 4  # the cost of a square root
-_FUNCTION_WORK = 20  # the cost of any other function
-_NEARBY = 30  # characters before a value that are searched for a word that denies it
-_BESIDE = 20  # characters next to a value that are searched for its name or its verb
-_DIGITS = Context(prec=60, Emax=3000, Emin=-3000, traps=[DivisionByZero, InvalidOperation, Overflow, Underflow])
-_NOISE = Fraction(1, 10**45)  # a relative difference below this, between irrationals, is rounding
-_re = cache(regex.compile)  # regex's own cache takes longer than most matches here
-
-# A value may stand beside any noun, as in "5 apples". Nouns cannot be listed, so these are the words that it may not
-# stand beside: those that deny or hedge it, and those that make another number of it.
-_DOUBT = r"""(?ix: n['’]t\b | \b(?: not|no|never|n?either|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
-    |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|exclud\w+|eliminated|ruled|except|but|unless|if
-    |nobody|suppose|assum\w+|guess|extraneous|bound|maybe|perhaps|possibly|than|at[ ](?:least|most)
-    |twice|(?:double|triple|half)[ ]the|(?:half|square|cube)[ ]of )\b )"""
-_VERB = r"(?:was|were|[cw]ould|should|must|can|does|has|seems|looks) "  # begins a remark, as in "B was my first guess"
-_ARITHMETIC = r"""(?ix: \b(?: half|halve[sd]|quarter|quarters[ ]of|thrice|(?:doubl|tripl|quadrupl)ed?|factorial|power
-    |root|reciprocal|inverse|inverted|reversed|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|lakh|crore|score
-    |times[ ](?!an?\b|per|each|in\b)\w+|(?:two|three|four|five|sixe|seven|eight|nine|ten|dozen)s
-    |eleven|twelve|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty)|(?:hundred|thousand|\w+illion)s?
-    |(?:third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+(?:teen|tie|dred|sand|llion))th)(?:s|$|[ ]of) )\b )"""
 
 
 def is_correct(response: str, gold: str, strict: bool = True) -> bool:
@@ -88,43 +58,15 @@ def same_answer(answer: str, gold: str) -> bool:
         return bool(gold.strip()) and answer.strip() == gold.strip()
     if answer.isdecimal() and gold.isdecimal():  # the commonest case needs no parser
         return int(answer) == int(gold)
-    ours, theirs = _tokenize(answer), _tokenize(gold)
-    if not ours or not theirs:
-        return False
-
-    # 1. Some answers are not formulas: options, words and hexadecimal digits.
-    our_choice, their_choice = _choice(ours), _choice(theirs)
-    if our_choice and their_choice:
-        our_letter, ours = our_choice
-        their_letter, theirs = their_choice
-        if our_letter != their_letter:
-            return False
-        if not ours or not theirs:  # the options' texts are compared only if both sides give one
-            return True
-    elif _JOINTS.isdisjoint(ours) != _JOINTS.isdisjoint(theirs):  # beside a list, 45,135 is a list too
-        ours, theirs = _tokenize_as_list(answer), _tokenize_as_list(gold)
-    if _same_options(answer, gold) or _same_word(ours, theirs) or _same_word(theirs, ours):
-        return True
-    if _same_hexadecimal(ours, theirs):
-        return True
-    if _re(r"0x[0-9a-f]+").fullmatch("".join(theirs).lower()):  # as a product, it would equal 0
-        return False
-
-    # 2. The rest agree by spelling or by value. A gold with many decimals may be a fraction that was rounded.
-    if _spelling(ours) == _spelling(theirs) or _agree(ours, theirs):
-        return True
-    unrounded = _with_fractions(theirs)
-    return unrounded != theirs and _agree(ours, unrounded)
+    return _same_text(answer, gold)
 
 
 def is_readable(gold: str) -> bool:
     """Whether `gold` can be read as a value. If not, only an answer spelled like it is ever accepted."""
     if len(gold) > _MAX_CHARS:
         return False
-    if gold.isdecimal():
-        return True
     tokens = _tokenize(gold)
-    return bool(_choice(tokens)) or _agree(tokens, tokens)
+    return gold.isdecimal() or bool(_choice(tokens)) or _agree(tokens, tokens)
 
 
 def group_answers(answers: list[str]) -> list[list[int]]:
@@ -146,6 +88,26 @@ def group_answers(answers: list[str]) -> list[list[int]]:
 
 
 # Extraction
+
+_MAX_BOX = 10_000  # characters searched for the brace that closes a box
+_MAX_PROSE = 1_000  # characters searched after a marker, or for a closing formula
+_MAX_CHARS = 600  # of an answer that is parsed
+_NEARBY = 30  # characters before a value that are searched for a word that denies it
+_BESIDE = 20  # characters next to a value that are searched for its name or its verb
+_re = cache(regex.compile)  # regex's own cache takes longer than most matches here
+
+# A value may stand beside any noun, as in "5 apples". Nouns cannot be listed, so these are the words that it may not
+# stand beside: those that deny or hedge it, and those that make another number of it.
+_DOUBT = r"""(?ix: n['’]t\b | \b(?: not|no|never|n?either|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
+    |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|exclud\w+|eliminated|ruled|except|but|unless|if
+    |nobody|suppose|assum\w+|guess|extraneous|bound|maybe|perhaps|possibly|than|at[ ](?:least|most)
+    |twice|(?:double|triple|half)[ ]the|(?:half|square|cube)[ ]of )\b )"""
+_VERB = r"(?:was|were|[cw]ould|should|must|can|does|has|seems|looks) "  # begins a remark, as in "B was my first guess"
+_ARITHMETIC = r"""(?ix: \b(?: half|halve[sd]|quarter|quarters[ ]of|thrice|(?:doubl|tripl|quadrupl)ed?|factorial|power
+    |root|reciprocal|inverse|inverted|reversed|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|lakh|crore|score
+    |times[ ](?!an?\b|per|each|in\b)\w+|(?:two|three|four|five|sixe|seven|eight|nine|ten|dozen)s
+    |eleven|twelve|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty)|(?:hundred|thousand|\w+illion)s?
+    |(?:third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+(?:teen|tie|dred|sand|llion))th)(?:s|$|[ ]of) )\b )"""
 
 _LAST_BOX = _re(r"(?r)\\(?:boxed|fbox)(?![a-zA-Z])")  # (?r) searches from the end
 _BRACE = _re(r"\\[\\{}]|[{}]")
@@ -225,8 +187,7 @@ def _boxed_answer(text: str, box: regex.Match) -> str | None:
             entries[0] = name[0] + entries[0]
             before = before[: name.start()]
         earlier = _LAST_BOX.search(before)
-        content = box_content(before, earlier.end()) if earlier else None
-        if not earlier or not content:
+        if not earlier or not (content := box_content(before, earlier.end())):
             break
         gap = _LISTED.fullmatch(before, before.index(content, earlier.end()) + len(content))
         if not gap:
@@ -337,31 +298,13 @@ class _Word(str):
 
 def _by_first_spelling(table: str) -> dict[str, str]:
     """Maps each spelling in "a b ¦ c d" to the first of its entry."""
-    first_spellings: dict[str, str] = {}
-    for entry in table.split("¦"):
-        spellings = entry.split()
-        first_spellings |= dict.fromkeys(spellings, spellings[0])
-    return first_spellings
+    entries = [entry.split() for entry in table.split("¦")]
+    return {spelling: entry[0] for entry in entries for spelling in entry}
 
 
-def _power_from_superscript(match: regex.Match) -> str:
-    return "^{" + match[0].translate(str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ", "-0123456789n")) + "}"
-
-
-def _index_from_subscript(match: regex.Match) -> str:
-    return "_{" + match[0].translate(str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")) + "}"
-
-
-def _fraction_from_character(match: regex.Match) -> str:
-    numerator, denominator = unicodedata.normalize("NFKC", match[0]).split("⁄")
-    return rf"\frac{{{numerator}}}{{{denominator}}}"
-
-
-def _without_python_module(match: regex.Match) -> str:
-    """np.sqrt is sqrt. In Python, log is the natural logarithm."""
-    if match["base"]:
-        return f"log_{match['base']} "
-    return "ln" if match["natural"] else ""
+def _plain(match: regex.Match) -> str:
+    """Unicode's plain form: 23 for ²³ and ₂₃, and 1⁄2 for ½."""
+    return unicodedata.normalize("NFKC", match[0])
 
 
 def _remark(match: regex.Match) -> str:
@@ -387,22 +330,21 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"(?<=\d)\^?\{?(?:\\text\{)?(?:st|nd|rd|th)\b\}*", ""),  # ordinals
         (r"\\[dtc]?(frac|binom) *(\d) *(\d)", r"\\\1{\2}{\3}"),  # \frac34 has two arguments
         (r"\{([^{}]*)\\(over|choose)\b([^{}]*)\}", lambda m: f"\\{m[2]}{{{m[1]}}}{{{m[3]}}}"),
-        (r"[⁻⁰¹²³⁴-⁹ⁿ]+", _power_from_superscript),
-        (r"[₀-₉]+", _index_from_subscript),
-        (r"[¼-¾⅐-⅞]", _fraction_from_character),
-        (r"[！-～]", lambda m: unicodedata.normalize("NFKC", m[0])),  # full-width forms
+        (r"[⁻⁰¹²³⁴-⁹ⁿ]+", lambda m: "^{" + _plain(m) + "}"),
+        (r"[₀-₉]+", lambda m: "_{" + _plain(m) + "}"),
+        (r"[¼-¾⅐-⅞]", lambda m: r"\frac{" + _plain(m).replace("⁄", "}{") + "}"),
+        (r"[！-～]", _plain),  # full-width forms
         (r"(?i)\b([ap])\.m\b\.?", r"\1m"),  # a.m. and p.m.
-        (
-            r"(?i)(?<=^\W*(?:\\[a-z]+\{ *)?)(?:the |final |correct )*answer\b(?:([ }]*)(?:is\b|[:=]))*",
-            r"\1",
-        ),  # a marker
+        # A marker inside the box.
+        (r"(?i)(?<=^\W*(?:\\[a-z]+\{ *)?)(?:the |final |correct )*answer\b(?:([ }]*)(?:is\b|[:=]))*", r"\1"),
         (r"(?<=[^\\^_])\{ *\}", ""),  # empty braces
         (r"n['’]t\b", " not"),
         (r"\.(?: ?\.)+|⋯|\\[lc]?dots[bc]?\b|\betc\b|\band so on\b", "…"),
         (r"(?<!(?:[-+*]|\\cdot|\\times) *)…", ",…,"),  # an ellipsis is an item of its list
         (r"\\not *(=|\\in\b)", lambda m: "≠" if m[1] == "=" else r"\notin"),
         (r"[∛∜]", lambda m: r"\sqrt[3]" if m[0] == "∛" else r"\sqrt[4]"),
-        (r"\b(?:np|numpy|math|sp|sympy)\.(?:log(?P<base>10|2)|(?P<natural>log)\b)?", _without_python_module),
+        (r"(?<=\b(?:np|numpy|math|sp|sympy)\.)log(10|2|\b)", lambda m: f"log_{m[1]} " if m[1] else "ln"),
+        (r"\b(?:np|numpy|math|sp|sympy)\.", ""),
         (r"(?<=\d)\.(?= ?[-+*/),]|e-?\d)", ""),  # 2./7
         (r"(?<=\d[ $]+)\((?:(?:\w|\d+)[-' ])?(?P<text>[-a-zA-Z'’ /.$%]+)\^?(?P<power>[23]?)\)(?=[ $.]*$)", _remark),
         (r"(?<=\\text\{ *)(?:[A-Z]-|o')(?=[a-z]{3})", ""),  # T-shirts, o'clock
@@ -592,6 +534,10 @@ def _has_separator(tokens: list[str], separators: Collection[str]) -> bool:
 
 # Numbers
 
+_MAX_BITS = 10_000  # of any number, given or computed
+_DIGITS = Context(prec=60, Emax=3000, Emin=-3000, traps=[DivisionByZero, InvalidOperation, Overflow, Underflow])
+_NOISE = Fraction(1, 10**45)  # a relative difference below this, between irrationals, is rounding
+
 
 @dataclass(frozen=True, slots=True)
 class _Number:
@@ -646,15 +592,6 @@ _I = _Number(Fraction(0), Fraction(1))
 _PI = _Number(Fraction("3.14159265358979323846264338327950288419716939937510582097494"), exact=False)
 _E = _Number(Fraction(_DIGITS.exp(1)), exact=False)
 
-_MAX_ANGLE = 10**6  # beyond this, too few digits are left after reducing it modulo 2π
-_SINE_TERMS = 35  # of the Taylor series after its first, which give 60 digits for angles up to π
-_SINE_PLACES = 52  # to which a sine is rounded, so that sin(π) is 0
-_MAX_DECIMAL_EXPONENT = _MAX_BITS // 3  # a decimal digit takes more than 3 bits
-_MAX_COUNT = _MAX_BITS // 4  # in a factorial or a binomial
-_MAX_EXPONENT_BITS = 64
-_MAX_ODD_ROOT = 99  # of a negative number
-_MAX_CANCELLATION = 10**6  # the factor by which a sum may be smaller than its inexact terms
-
 
 def _sum(a: Fraction, b: Fraction, exact: bool) -> Fraction:
     """a + b, where approximations that cancel give exactly 0."""
@@ -664,12 +601,6 @@ def _sum(a: Fraction, b: Fraction, exact: bool) -> Fraction:
     return total if exact or abs(total) > _NOISE * abs(a) else Fraction(0)
 
 
-def _approximate(function: Callable[..., Decimal], *arguments: _Number) -> _Number:
-    with localcontext(_DIGITS):
-        result = function(*map(_decimal, arguments))
-    return _Number(Fraction(result), exact=False)
-
-
 def _decimal(x: _Number) -> Decimal:
     numerator, denominator = x.real().as_integer_ratio()
     return Decimal(numerator) / denominator
@@ -677,16 +608,16 @@ def _decimal(x: _Number) -> Decimal:
 
 def _sin(x: Decimal, quarter_turns: int = 0) -> Decimal:
     """sin(x + quarter_turns π/2), by its Taylor series."""
-    if abs(x) > _MAX_ANGLE:
+    if abs(x) > 10**6:
         raise OverflowError("too few digits are left after reducing the angle")
     pi = _decimal(_PI)
     x = (x + quarter_turns * pi / 2).remainder_near(2 * pi)
     term = x
     total = x
-    for k in range(1, _SINE_TERMS + 1):
+    for k in range(1, 36):  # these give 60 digits for angles up to π
         term *= -x * x / (2 * k * (2 * k + 1))
         total += term
-    return round(total, _SINE_PLACES)
+    return round(total, 52)  # so that sin(π) is 0
 
 
 def _cos(x: Decimal) -> Decimal:
@@ -724,14 +655,15 @@ def _numeral(token: str) -> _Number:
         tail = Fraction(int(period), 10 ** len(places) * (10 ** len(period) - 1))
         return _Number(Fraction(head + "0") + tail)
     _, _, exponent = token.lower().partition("e")
-    if exponent and abs(int(exponent)) > _MAX_DECIMAL_EXPONENT:
+    if exponent and abs(int(exponent)) > _MAX_BITS // 3:  # a decimal digit takes more than 3 bits
         raise OverflowError("exponent too large")
     return _Number(Fraction(token))
 
 
-def _count(value: "_Value") -> int:
-    x = _number(value).real()
-    if x.denominator != 1 or not 0 <= x <= _MAX_COUNT:
+def _count(number: _Number) -> int:
+    """The argument of a factorial or a binomial."""
+    x = number.real()
+    if x.denominator != 1 or not 0 <= x <= _MAX_BITS // 4:
         raise ArithmeticError("not a small natural number")
     return int(x)
 
@@ -774,7 +706,76 @@ def _sample(variable: int, point: int, whole: bool) -> _Number:
     return _Number(-value if negative else value)
 
 
-# Parser
+# A token or a small operation costs 1 unit of work. One answer may spend this much, and more at each further point.
+_MAX_WORK = 1_200
+_MAX_WORK_PER_POINT = 500
+_ROOT_WORK = 4  # the cost of a square root
+_FUNCTION_WORK = 20  # the cost of any other function
+
+
+@dataclass
+class _Calculator:
+    """Does the arithmetic for one answer, at one sample point after another, and stops it when it costs too much."""
+
+    variables: dict[str, int]  # numbered as they are met, by both answers together
+    counters: str  # the letters that are whole at every point
+    identities: dict[str, bool] = field(default_factory=dict)  # settled at once: 2x = 8 may later hold by chance
+    point: int = 0
+    work: int = 0
+
+    def spend(self, work: int) -> None:
+        self.work += work
+        if self.work > _MAX_WORK + self.point * _MAX_WORK_PER_POINT:
+            raise ValueError("too much work")
+
+    def paid(self, x: _Number) -> _Number:
+        """Charge for the operation that gave x: reducing a fraction takes time quadratic in its length."""
+        bits = x.bits()
+        work = 1 + bits // 200 + (bits // 700) ** 2
+        if x.im:  # a complex product is four real ones
+            work *= 4
+        self.spend(work)
+        return x
+
+    def call(self, function: Callable[..., Decimal], *arguments: _Number) -> _Number:
+        self.spend(_ROOT_WORK if function is Decimal.sqrt else _FUNCTION_WORK)
+        with localcontext(_DIGITS):
+            result = function(*map(_decimal, arguments))
+        return self.paid(_Number(Fraction(result), exact=False))
+
+    def power(self, base: _Number, exponent: _Number, varies: bool) -> _Number:
+        if exponent.im:  # b^(x + iy) = b^x (cos(y ln b) + i sin(y ln b))
+            angle = _Number(exponent.im) * self.call(Decimal.ln, base)
+            turn = self.call(_cos, angle) + _I * self.call(_sin, angle)
+            return self.power(base, _Number(exponent.re), varies) * turn
+        numerator, root = exponent.re.as_integer_ratio()
+        if root == 1 and (base.exact or base.im):
+            return self.whole_power(base, numerator)
+
+        # The square root of a negative constant is imaginary, while that of a variable is outside its domain.
+        is_imaginary = root == 2 and not varies
+        is_odd_root = root % 2 == 1 and root < 100
+        if base.real() < 0 and (is_imaginary or is_odd_root):
+            root_of_minus_one = _I if is_imaginary else -_ONE
+            return self.whole_power(root_of_minus_one, numerator % 4) * self.power(-base, exponent, varies)
+        if exponent.re == Fraction(1, 2):
+            return self.call(Decimal.sqrt, base)
+        return self.call(pow, base, exponent)
+
+    def whole_power(self, base: _Number, exponent: int) -> _Number:
+        """By repeated squaring, which stops as soon as a number outgrows the limit."""
+        if exponent.bit_length() > 64 or (base.bits() - 1) * abs(exponent) > _MAX_BITS:
+            raise OverflowError("exponent too large")
+        result = _ONE
+        for bit in f"{abs(exponent):b}":
+            result = result * result
+            if bit == "1":
+                result = result * base
+            self.paid(result)
+        return result if exponent >= 0 else _ONE / result
+
+
+# Formulas
 
 
 @dataclass(frozen=True, slots=True)
@@ -791,23 +792,266 @@ class _Group:
 
 _Value = _Number | _Group | str  # a string is a phrase, "…", "∞" or "-∞"
 
+_MAX_DEPTH = 24  # of nested brackets, arguments and exponents
+_MAX_PHRASE = 3  # words of an answer such as "the east side"
+_CONSTANTS: dict[str, _Value] = {"π": _PI, "e": _E, "i": _I, "∞": "∞", "…": "…", "∅": _Group("set", ())}
+_CONSTANTS["ℝ"] = _Group("()", ("-∞", "∞"))
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "万": 10**4, "亿": 10**8}
+_FENCES = {"|": "|", r"\lfloor": r"\rfloor", r"\lceil": r"\rceil"}
+_STARTERS = {"(", "[", "{", "π", r"\frac", r"\binom", r"\sqrt", r"\lfloor", r"\lceil", r"\begin"}  # of a factor
+_MIXED_NUMBER = _re(r"(\d+) (?|\\frac (?:\{ )?(\d+)(?: \})? (?|\{ (\d+) \}|(\d+))|(\d+) / (\d+))(?!\S)")
+
+
+def _number(value: _Value) -> _Number:
+    if not isinstance(value, _Number):
+        raise ValueError("not a number")
+    return value
+
+
+class _Formula:
+    r"""Evaluates one side of an equation while reading it, by this grammar, where {x} repeats and [x] is optional:
+
+        formula   = one to three words | sum {":" sum}
+        sum       = product {("+" | "-") product}
+        product   = signed {["*" | "/"] signed | "million" ...}      `at_factor` says where no sign is needed
+        signed    = ["+" | "-"] (mixed number | postfix)
+        postfix   = atom ["!"] ["^" ["-"] atom] ["°"]
+        atom      = numeral | constant | variable | bracket sum {"," sum} bracket | fence sum fence | matrix
+                  | ("\frac" | "\binom") atom atom | "\sqrt" ["[" sum "]"] atom | function
+        variable  = letter ["_" atom] {"'"} [arguments]
+        function  = ("\sin" | "\log" ["_" atom] ...) ["^" atom] ("(" sum ")" | postfix {postfix})
+
+    A ValueError means that the text is not understood, an ArithmeticError that it has no value at this point.
+    """
+
+    def __init__(self, tokens: list[str], calculator: _Calculator) -> None:
+        self.calculator = calculator
+        self.source = tokens
+        self.tokens = tokens[::-1]  # those still to read, the next one last
+        self.depth = 0
+        self.angles = 0  # functions now open; only inside one does a degree sign change the value
+        self.in_bars = False  # whether a "|" is open
+        self.varies = False  # whether a variable has been read
+
+    def value(self) -> _Value:
+        self.calculator.spend(1)
+        if 0 < len(self.source) <= _MAX_PHRASE and all(isinstance(token, _Word) for token in self.source):
+            return " ".join(self.source)
+        parts = self.separated(":")
+        if self.tokens:
+            raise ValueError("tokens left over")
+        return parts[0] if len(parts) == 1 else _Group(":", parts)
+
+    def peek(self) -> str:
+        return self.tokens[-1] if self.tokens else ""
+
+    def ahead(self, count: int) -> str:
+        return " ".join(reversed(self.tokens[-count:]))
+
+    def take(self, *wanted: str) -> str:
+        return self.tokens.pop() if self.peek() in wanted else ""
+
+    def expect(self, *wanted: str) -> str:
+        if not (token := self.take(*wanted)):
+            raise ValueError(f"expected one of {wanted}")
+        return token
+
+    def separated(self, separator: str) -> tuple[_Value, ...]:
+        values = [self.sum()]
+        while self.take(separator):
+            values.append(self.sum())
+        return tuple(values)
+
+    def sum(self) -> _Value:
+        value = self.product()
+        while self.peek() in ("+", "-"):
+            left = _number(value)
+            right = _number(self.product())  # the product takes the sign
+            total = self.calculator.paid(left + right)
+            if not total.exact and left and right and (_equal(total, left) or _equal(total, right)):
+                raise ArithmeticError("a term is lost in the rounding of the other")
+            if self.varies and not total.exact and 0 < abs(total.re) * 10**6 < abs(left.re):
+                raise ArithmeticError("too many digits cancel")
+            value = total
+        return value
+
+    def product(self) -> _Value:
+        value = self.signed()
+        while True:
+            if self.take("/"):
+                value = self.calculator.paid(_number(value) / _number(self.signed()))
+            elif self.take("*") or self.peek() in _FUNCTIONS or self.at_factor():
+                value = self.scaled(_number(value), self.signed())
+            elif self.peek() in _SCALES:
+                value = self.scaled(_Number(Fraction(_SCALES[self.tokens.pop()])), value)
+            else:
+                return value
+
+    def at_factor(self) -> bool:
+        """Whether a product goes on without a sign, as in "n 2^n" and "(n-2)3". But "2 3" is not 6, nor "x2" 2x."""
+        token = self.peek()
+        if not _is_numeral(token):
+            return token in _STARTERS or _is_variable(token) or (token == "|" and not self.in_bars)
+        read = self.source[: -len(self.tokens)]
+        last = read[-1]
+        last_is_exponent = read[-2:-1] == ["^"]
+        if _is_numeral(last) and not last_is_exponent:
+            return False
+        has_exponent = self.ahead(2) == f"{token} ^"
+        return has_exponent or (self.varies and last in (")", "}", "!"))
+
+    def at_arguments(self) -> bool:
+        """Whether brackets follow that no product would need, as in y(0) or u(x, t)."""
+        return bool(_re(r"\( (?:(?:- )?\S+(?: [/_] \S+)?|[^()]*,[^()]*) \)(?! [!^])").match(self.ahead(12)))
+
+    def scaled(self, factor: _Number, value: _Value) -> _Value:
+        if isinstance(value, _Group) and value.kind in ("()", "matrix"):
+            return _Group(value.kind, tuple(self.scaled(factor, item) for item in value.items))
+        return self.calculator.paid(factor * _number(value))
+
+    def signed(self) -> _Value:
+        negative = self.take("+", "-") == "-"
+        value = self.mixed_number() or self.postfix()
+        if not negative:
+            return value
+        return "-∞" if value == "∞" else self.scaled(-_ONE, value)
+
+    def mixed_number(self) -> _Number | None:
+        r"""Reads "3 1/2" or "3\frac{1}{2}", if that is next."""
+        match = _MIXED_NUMBER.match(self.ahead(8))
+        if not match:
+            return None
+        units, numerator, denominator = map(int, match.groups())
+        if numerator >= denominator:
+            return None
+        del self.tokens[-len(match[0].split()) :]
+        return _Number(units + Fraction(numerator, denominator))
+
+    def postfix(self) -> _Value:
+        is_letter = _is_variable(self.peek()) and self.peek() not in _CONSTANTS
+        value = self.atom()
+        if self.take("!"):
+            value = self.calculator.paid(_Number(Fraction(math.factorial(_count(_number(value))))))
+        if self.take("^"):
+            negative = self.take("-")
+            exponent = _number(self.atom(call=False))
+            if is_letter and self.at_arguments():
+                raise ValueError("an inverse or a power of a function")
+            value = self.calculator.power(_number(value), -exponent if negative else exponent, self.varies)
+        if self.take("°") and self.angles:
+            value = _number(value) * _PI / _Number(Fraction(180))
+        return value
+
+    def atom(self, call: bool = True) -> _Value:
+        """`call` says whether a letter may be a function here. In x^n(1 + x), the n is not."""
+        self.calculator.spend(1)
+        self.depth += 1
+        if not self.tokens or self.depth > _MAX_DEPTH:
+            raise ValueError("cut short or nested too deeply")
+        value = self.begun_by(self.tokens.pop(), call)
+        self.depth -= 1
+        return value
+
+    def begun_by(self, token: str, call: bool) -> _Value:
+        if _is_numeral(token):
+            return self.calculator.paid(_numeral(token))
+        if token in _CONSTANTS and self.peek() != "_":
+            return _CONSTANTS[token]
+        if _is_variable(token):
+            return self.variable(token, call)
+        if token in ("(", "[", "{"):
+            return self.bracketed(token)
+        if token == r"\frac":
+            return self.calculator.paid(_number(self.atom()) / _number(self.atom()))
+        if token == r"\binom":
+            self.calculator.spend(_FUNCTION_WORK)
+            ways = math.comb(_count(_number(self.atom())), _count(_number(self.atom())))
+            return self.calculator.paid(_Number(Fraction(ways)))
+        if token == r"\sqrt":
+            index = _number(self.atom()) if self.peek() == "[" else _Number(Fraction(2))
+            return self.calculator.power(_number(self.atom()), _ONE / index, self.varies)
+        if token in _FENCES:
+            return self.fenced(token)
+        if token in _FUNCTIONS:
+            return self.function(token)
+        if token == r"\begin":
+            return self.matrix()
+        raise ValueError(f"unknown token {token}")
+
+    def variable(self, letter: str, call: bool) -> _Number:
+        name = letter
+        if self.take("_"):
+            name += repr(self.atom(call=False))
+        while self.take("'"):
+            name += "'"
+        is_function = letter == "f" or name.endswith("'") or (letter in "gh" and "x" in self.tokens[-3:])
+        if call and self.peek() == "(" and (is_function or self.at_arguments()):
+            name += repr(self.atom())  # an unknown function has an unrelated value for each argument
+        self.varies = True
+        index = self.calculator.variables.setdefault(name, len(self.calculator.variables))
+        return _sample(index, self.calculator.point, name in self.calculator.counters)
+
+    def bracketed(self, opener: str) -> _Value:
+        items = self.separated(",")
+        closer = self.expect("}") if opener == "{" else self.expect(")", "]")
+        kind = opener + closer
+        if len(items) == 1 and kind in ("()", "[]", "{}"):
+            return items[0]
+        if kind == "[]" and len(items) > 2:  # too long for an interval, so it is a tuple
+            kind = "()"
+        return _Group(kind, items)
+
+    def fenced(self, opener: str) -> _Number:
+        """An absolute value, a floor or a ceiling."""
+        was_in_bars = self.in_bars
+        self.in_bars = opener == "|"
+        x = _number(self.sum())
+        self.in_bars = was_in_bars
+        self.expect(_FENCES[opener])
+        if opener == "|":
+            return _Number(abs(x.real()), exact=x.exact)
+        nearest = _Number(Fraction(round(x.real())))
+        if _equal(x, nearest):  # an approximation of a whole number may lie on either side of it
+            return nearest
+        rounding = math.floor if opener == r"\lfloor" else math.ceil
+        return _Number(Fraction(rounding(x.re)))
+
+    def function(self, name: str) -> _Number:
+        base = _number(self.atom(call=False)) if name == r"\log" and self.take("_") else None
+        exponent = _number(self.atom(call=False)) if self.take("^") else _ONE
+        if exponent == -_ONE and name in (r"\sin", r"\cos", r"\tan"):
+            name = r"\arc" + name[1:]
+            exponent = _ONE
+        self.angles += 1
+        if self.peek() == "(":
+            argument = _number(self.atom())
+        else:  # \sin 2x is sin(2x)
+            argument = _number(self.postfix())
+            while self.at_factor() and self.peek() not in ("(", "|"):
+                argument = self.calculator.paid(argument * _number(self.postfix()))
+        self.angles -= 1
+        value = self.calculator.call(_REAL_FUNCTIONS[name], argument)
+        if base is not None:
+            value /= self.calculator.call(Decimal.log10, base)
+        return value if exponent == _ONE else self.calculator.power(value, exponent, self.varies)
+
+    def matrix(self) -> _Value:
+        rows = [self.separated("&")]
+        while self.take("\\\\") and self.peek() != r"\end":
+            rows.append(self.separated("&"))
+        self.expect(r"\end")
+        if len(rows) == 1 or all(len(row) == 1 for row in rows):  # a vector is as good as a tuple
+            return _Group("()", tuple(itertools.chain.from_iterable(rows)))
+        return _Group("matrix", tuple(_Group("()", row) for row in rows))
+
+
+# Units and names
+
 
 class _Unit(NamedTuple):
     money: str = ""
     measure: str = ""  # the known units, such as "km h^-1"
     words: str = ""  # any others, such as "apples"
-
-
-@dataclass(frozen=True, slots=True)
-class _Item:
-    """One entry of an answer, which is a list of them."""
-
-    value: _Value
-    name: str = ""  # what the value is given to, as `_name` spells it
-    difference: _Number | None = None  # left side minus right side
-    unit: _Unit = _Unit()
-    joint: str = ""  # the word or sign that joins it to the entry before
-    condition: bool = False  # whether it was written with an inequality
 
 
 _UNIT_NAMES = r"""\$ dollar usd ¦ ¢ cent ¦ € euro ¦ £ ¦ ¥ yen yuan ¦ % ¦ ° deg ¦ rad radian ¦ am ¦ pm ¦ unit
@@ -817,33 +1061,16 @@ _UNIT_NAMES = r"""\$ dollar usd ¦ ¢ cent ¦ € euro ¦ £ ¦ ¥ yen yuan ¦ %
     ¦ N newton ¦ J joule ¦ W watt ¦ V volt ¦ K kelvin"""
 _UNITS = {_stem(name): first for name, first in _by_first_spelling(_UNIT_NAMES).items()}
 _MONEY = {r"\$", "¢", "€", "£", "¥"}
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "万": 10**4, "亿": 10**8}
 _FILLERS = set("the a an of to so thus hence therefore each total altogether due value answer result it".split())
 _UNIT = _re(  # one word of a unit, with its "per" and its power, or what may stand between two
     r"""(?x) in[ ](?=\p{L}) | [ .()*] | (?P<per>(?:/|per|an?|each)[ ])? (?:(?P<power>sq|square|cubic)[ ](?:\.[ ])?)?
     (?P<word>\p{L}++|[%°]) (?:[ ](?P<power>squared|cubed|\^[ ][23]\b)|[ ]\^[ ]\{[ ](?P<per>-)[ ](?P<power>\d)[ ]\})?"""
 )
-_CONSTANTS: dict[str, _Value] = {"π": _PI, "e": _E, "i": _I, "∞": "∞", "…": "…", "∅": _Group("set", ())}
-_CONSTANTS["ℝ"] = _Group("()", ("-∞", "∞"))
-_UNDEFINED = [_Item("outside its domain")]  # the reading of ln x at a negative x
-_RELATIONS = ("=", "≈", "≠", "<", "≤", ">", "≥")
-_FENCES = {"|": "|", r"\lfloor": r"\rfloor", r"\lceil": r"\rceil"}
-_STARTERS = {"(", "[", "{", "π", r"\frac", r"\binom", r"\sqrt", r"\lfloor", r"\lceil", r"\begin"}  # of a factor
-_MIRRORED = {">": "<", "≥": "≤"}
-_MAX_PHRASE = 3  # words of an answer such as "the east side"
-# The parser looks this many tokens ahead to recognise a mixed number, or a function's arguments.
-_MIXED_NUMBER_TOKENS = 8
-_ARGUMENT_TOKENS = 12
+_POWERS = {"sq": "2", "square": "2", "squared": "2", "cubic": "3", "cubed": "3"}
 # What a left side calls its value is a name such as "x", or else one of these.
 _EQUATION = "="  # the left side is a formula, as in 2x = 6
 _ZERO_EQUATION = "=0"  # the same, with a right side of 0
 _LABEL = '"'  # begins a name that is made of words
-
-
-def _number(value: _Value) -> _Number:
-    if not isinstance(value, _Number):
-        raise ValueError("not a number")
-    return value
 
 
 def _strip_unit(tokens: list[str]) -> tuple[list[str], _Unit]:
@@ -874,28 +1101,18 @@ def _read_unit(parts: list[regex.Match], money: str) -> _Unit:
     for part in parts:
         if not part["word"] or part["word"] in _FILLERS:
             continue
+        power = _POWERS.get(part["power"], part["power"] or "1")[-1]
+        sign = "-" if part["per"] else ""
+        exponent = f"^{sign}{power}".removesuffix("^1")
         stem = _stem(part["word"])
         known = _UNITS.get(stem)
         if not known:
-            words.append(stem + _unit_exponent(part))
+            words.append(stem + exponent)
         elif known not in _MONEY:
-            measures.append(known + _unit_exponent(part))
+            measures.append(known + exponent)
         elif known != money:
             money += known
     return _Unit(money, " ".join(measures), " ".join(words))
-
-
-def _unit_exponent(part: regex.Match) -> str:
-    """Such as "^2" for "square feet" and "^-1" for "per hour"."""
-    power = part["power"] or "1"
-    if power.startswith("sq"):
-        power = "2"
-    elif power.startswith("cub"):
-        power = "3"
-    digit = power[-1]
-    if part["per"]:
-        return f"^-{digit}"
-    return "" if digit == "1" else f"^{digit}"
 
 
 def _name(left: list[str], right: list[str], readable: bool) -> str:
@@ -939,6 +1156,159 @@ def _shape(text: str) -> str:
     return _re(r"\| [A-Z ]+\||\b[A-Z](?: [A-Z])*\b|\bd [a-z]\b").sub("A", text)
 
 
+# Equations and lists
+
+
+@dataclass(frozen=True, slots=True)
+class _Item:
+    """One entry of an answer, which is a list of them."""
+
+    value: _Value
+    name: str = ""  # what the value is given to, as `_name` spells it
+    difference: _Number | None = None  # left side minus right side
+    unit: _Unit = _Unit()
+    joint: str = ""  # the word or sign that joins it to the entry before
+    condition: bool = False  # whether it was written with an inequality
+
+
+_MAX_ITEMS = 32  # of a list, since matching two of them is quadratic
+_UNDEFINED = [_Item("outside its domain")]  # the reading of ln x at a negative x
+_RELATIONS = ("=", "≈", "≠", "<", "≤", ">", "≥")
+_MIRRORED = {">": "<", "≥": "≤"}
+
+
+def _read_answer(tokens: list[str], calculator: _Calculator, point: int, domain: bool) -> list[_Item] | None:
+    """The items at a sample point, or None if it has no value there. With `domain`, that is `_UNDEFINED`."""
+    calculator.point = point
+    try:
+        items = _read_list(tokens, calculator, 0)
+    except InvalidOperation:
+        return _UNDEFINED if domain else None
+    except ArithmeticError:
+        return None
+    # A set that stands alone or in a union gives its members.
+    opens_sets = len(items) == 1 or "∪" in tokens
+    flat: list[_Item] = []
+    for item in items:
+        if opens_sets and isinstance(item.value, _Group) and item.value.kind == "set":
+            flat += [replace(member, name=member.name or item.name) for member in item.value.items]
+        else:
+            flat.append(item)
+    return flat
+
+
+def _read_list(tokens: list[str], calculator: _Calculator, depth: int) -> list[_Item]:
+    """Entries between commas, semicolons, "and", "or" and "∪"."""
+    items: list[_Item] = []
+    parts, joints = _split(tokens, _JOINTS)
+    carried: list[str] = []  # a left side that holds for the next part too: in "x = 1, 2", the 2 is an x
+    for part, joint in zip(parts, ["", *joints], strict=True):
+        if not part:
+            continue
+        calculator.spend(len(part) // 4 + 4)
+        if isinstance(part[0], _Word) and ":" in part and "=" not in part:  # "Ann: 3"
+            part[part.index(":")] = "="
+        sides, relations = _split(part, _RELATIONS)
+        right = sides[-1]
+        if relations:
+            left = part[: -len(right)]
+            carried = sides[0] + relations if relations in (["="], ["≠"]) else []
+        else:
+            left = carried
+
+        means_and = joint == "and" or (joint in ("", ",") and "≠" in tokens)
+        for item in _read_entry(left, right, calculator, depth):
+            restricts_last = items and items[-1].condition and item.condition and items[-1].name == item.name
+            if restricts_last and means_and:
+                items[-1] = _both(items[-1], item)
+            else:
+                items.append(replace(item, joint=joint) if joint else item)
+    if not 0 < len(items) <= _MAX_ITEMS:
+        raise ValueError("no items, or too many")
+    return items
+
+
+def _read_entry(left: list[str], right: list[str], calculator: _Calculator, depth: int) -> list[_Item]:
+    """A set, or an item for each sign of a ±. `left` is all up to the last relation, and `right` is the rest."""
+    if not _is_braced(right) or depth >= _MAX_DEPTH:
+        return [_read_equation(tokens, calculator) for tokens in _with_each_sign(left + right)]
+    inside = right[1:-1]
+    if right[0] == "{" and inside and not _has_separator(inside, ","):  # braces that only group
+        return _read_list(left + inside, calculator, depth + 1)
+    members = _read_list(inside, calculator, depth + 1) if inside else []
+    return [_read_equation(left + ["∅"], calculator, _Group("set", tuple(members)))]
+
+
+def _read_equation(tokens: list[str], calculator: _Calculator, members: _Group | None = None) -> _Item:
+    """A value and its unit, after any number of left sides. `members` is the value if that is a set."""
+    calculator.spend(len(tokens) // 4)
+    sides, relations = _split(tokens, _RELATIONS)
+    if set(relations) - {"=", "≈"} and not members:
+        return _read_inequality(sides, relations, calculator)
+    starts_with_number = any(_is_numeral(token) or token == "π" for token in sides[0])
+    if relations[-1:] == ["≈"] and (len(sides) > 2 or starts_with_number):
+        sides.pop()  # in "1/3 ≈ 0.33" the answer is 1/3
+    quantity, unit = _strip_unit(sides[-1])
+    result = _Item(members or _Formula(quantity, calculator).value(), unit=unit)
+
+    # Each earlier side is a calculation that must hold, or else a name. The leftmost name is kept.
+    item = result
+    for side in reversed(sides[:-1]):
+        left, left_unit = _strip_unit(side)
+        formula = _Formula(left, calculator)
+        try:
+            value = formula.value()
+        except ValueError:  # it may be any label, such as "∠ABC"
+            value = None
+        if isinstance(value, _Number | _Group) and not formula.varies and left not in (["e"], ["i"]):
+            converted = any(unit) and any(left_unit) and unit != left_unit  # as in "1 ft = 12 in"
+            if not converted and not _same_item(_Item(value, unit=left_unit), result):
+                raise ValueError("a false equation")
+            continue
+        name = _name(side, quantity, readable=value is not None)
+        difference = None
+        if isinstance(value, _Number) and isinstance(item.value, _Number):
+            difference = value - item.value
+        holds = value is not None and _equal(value, item.value)
+        if name.startswith(_EQUATION) and calculator.identities.setdefault(" ".join(side), holds):
+            continue
+        if item.name != _ZERO_EQUATION:  # "y = x^2 - 1 = 0" is not solved by its y
+            item = replace(item, name=name, difference=difference)
+    return item
+
+
+def _read_inequality(sides: list[list[str]], relations: list[str], calculator: _Calculator) -> _Item:
+    """Bounds on one variable are an interval with its name. Any other chain is compared side by side."""
+    # Turn the chain to one form: rising, or with the variable on the left of a ≠.
+    backwards = set(relations) <= {">", "≥", "="}
+    if relations == ["≠"]:
+        left, right = sides
+        one_variable = _is_one_variable(left) != _is_one_variable(right)
+        backwards = _is_one_variable(right) if one_variable else left > right
+    if backwards:
+        sides = sides[::-1]
+        relations = [_MIRRORED.get(relation, relation) for relation in reversed(relations)]
+
+    values = [_Formula(_strip_unit(side)[0], calculator).value() for side in sides]
+    chain = "".join(relations)
+    variables = [_is_one_variable(side) for side in sides]
+    bounds_one_variable = variables in ([True, False], [False, True], [False, True, False])
+    if not set(chain) <= {"<", "≤"} or not bounds_one_variable:
+        name = _spelling(sides[0]) if chain == "≠" and variables[0] else ""
+        return _Item(_Group(chain, tuple(values)), name, condition=bool(name))
+
+    if variables == [True, False]:
+        values.insert(0, "-∞")
+        chain = "<" + chain
+    elif variables == [False, True]:
+        values.append("∞")
+        chain += "<"
+    opening = "(" if chain[0] == "<" else "["
+    closing = ")" if chain[1] == "<" else "]"
+    name = _name(sides[variables.index(True)], [], readable=True)
+    return _Item(_Group(opening + closing, (values[0], values[2])), name, condition=True)
+
+
 def _both(first: _Item, second: _Item) -> _Item:
     """Two conditions on one variable as one, which is an interval if they bound it from either side."""
     groups = [item.value for item in (first, second) if isinstance(item.value, _Group)]
@@ -968,454 +1338,13 @@ def _is_one_variable(tokens: list[str]) -> bool:
     return bool(_re(r"\S+(?: _ \S+)?").fullmatch(_spelling(tokens))) and _is_variable(tokens[0])
 
 
-class _Parser:
-    r"""Evaluates tokens while reading them, by this grammar, where {x} repeats and [x] is optional:
-
-        items     = item {("," | ";" | "and" | "or" | "∪") item}      an item with ± stands for two
-        item      = {side ("=" | "≈")} (set | whole [unit]) | whole relation whole {relation whole}
-        side      = a name or a label (see `_name`) | a calculation that gives the same value | a formula
-        set       = "\{" [items] "\}"
-        whole     = one to three words | sum {":" sum}
-        sum       = product {("+" | "-") product}
-        product   = signed {["*" | "/"] signed | "million" ...}      `at_factor` says where no sign is needed
-        signed    = ["+" | "-"] (mixed number | postfix)
-        postfix   = atom ["!"] ["^" ["-"] atom] ["°"]
-        atom      = numeral | constant | variable | bracket sum {"," sum} bracket | fence sum fence | matrix
-                  | ("\frac" | "\binom") atom atom | "\sqrt" ["[" sum "]"] atom | function
-        variable  = letter ["_" atom] {"'"} [arguments]
-        function  = ("\sin" | "\log" ["_" atom] ...) ["^" atom] ("(" sum ")" | postfix {postfix})
-
-    A ValueError means that the text is not understood, an ArithmeticError that it has no value at this point.
-    """
-
-    def __init__(self, variables: dict[str, int], counters: str) -> None:
-        self.variables = variables  # numbered as they are met, by both answers together
-        self.counters = counters  # the letters that are whole at every point
-        self.identities: dict[str, bool] = {}  # settled at the first point: 2x = 8 holds by chance at a whole one
-        self.point = 0
-        self.work = 0
-        self.depth = 0
-        self.source: list[str] = []
-        self.tokens: list[str] = []  # those of `source` still to read, the next one last
-        self.angles = 0  # functions now open; only inside one does a degree sign change the value
-        self.in_bars = False  # whether a "|" is open
-        self.varies = False  # whether a variable has been read
-
-    def reading(self, tokens: list[str], point: int, domain: bool) -> list[_Item] | None:
-        """The items at a sample point, or None if it has no value there. With `domain`, that is `_UNDEFINED`."""
-        self.point = point
-        try:
-            items = self.items(tokens, 0)
-        except InvalidOperation:
-            return _UNDEFINED if domain else None
-        except ArithmeticError:
-            return None
-        # A set that stands alone or in a union gives its members.
-        opens_sets = len(items) == 1 or "∪" in tokens
-        flat: list[_Item] = []
-        for item in items:
-            if opens_sets and isinstance(item.value, _Group) and item.value.kind == "set":
-                flat += [replace(member, name=member.name or item.name) for member in item.value.items]
-            else:
-                flat.append(item)
-        return flat
-
-    def items(self, tokens: list[str], depth: int) -> list[_Item]:
-        items: list[_Item] = []
-        parts, joints = _split(tokens, _JOINTS)
-        carried: list[str] = []  # a left side that holds for the next part too: in "x = 1, 2", the 2 is an x
-        for part, joint in zip(parts, ["", *joints], strict=True):
-            if not part:
-                continue
-            self.spend(len(part) // 4 + 4)
-            if isinstance(part[0], _Word) and ":" in part and "=" not in part:  # "Ann: 3"
-                part[part.index(":")] = "="
-            sides, relations = _split(part, _RELATIONS)
-            right = sides[-1]
-            if relations:
-                left = part[: -len(right)]
-                carried = sides[0] + relations if relations in (["="], ["≠"]) else []
-            else:
-                left = carried
-
-            means_and = joint == "and" or (joint in ("", ",") and "≠" in tokens)
-            for item in self.part(left, right, depth):
-                restricts_last = items and items[-1].condition and item.condition and items[-1].name == item.name
-                if restricts_last and means_and:
-                    items[-1] = _both(items[-1], item)
-                else:
-                    items.append(replace(item, joint=joint) if joint else item)
-        if not 0 < len(items) <= _MAX_ITEMS:
-            raise ValueError("no items, or too many")
-        return items
-
-    def part(self, left: list[str], right: list[str], depth: int) -> list[_Item]:
-        """The items between two joints. `left` is all up to the last relation, and `right` is the rest."""
-        if not _is_braced(right) or depth >= _MAX_DEPTH:
-            choices = itertools.product("+-", repeat=(left + right).count("±"))
-            return [self.item(_with_signs(left + right, signs)) for signs in choices]
-        inside = right[1:-1]
-        if right[0] == "{" and inside and not _has_separator(inside, ","):  # braces that only group
-            return self.items(left + inside, depth + 1)
-        members = self.items(inside, depth + 1) if inside else []
-        return [self.item(left + ["∅"], _Group("set", tuple(members)))]
-
-    def item(self, tokens: list[str], members: _Group | None = None) -> _Item:
-        """One entry. `members` is its value if that is a set, which has been read already."""
-        self.spend(len(tokens) // 4)
-        sides, relations = _split(tokens, _RELATIONS)
-        if set(relations) - {"=", "≈"} and not members:
-            return self.condition(sides, relations)
-        starts_with_number = any(_is_numeral(token) or token == "π" for token in sides[0])
-        if relations[-1:] == ["≈"] and (len(sides) > 2 or starts_with_number):
-            sides.pop()  # in "1/3 ≈ 0.33" the answer is 1/3
-        quantity, unit = _strip_unit(sides[-1])
-        result = _Item(members or self.whole(quantity), unit=unit)
-
-        # Each earlier side is a calculation that must hold, or else a name. The leftmost name is kept.
-        item = result
-        for side in reversed(sides[:-1]):
-            left, left_unit = _strip_unit(side)
-            try:
-                value = self.whole(left)
-            except ValueError:  # it may be any label, such as "∠ABC"
-                value = None
-            if isinstance(value, _Number | _Group) and not self.varies and left not in (["e"], ["i"]):
-                converted = any(unit) and any(left_unit) and unit != left_unit  # as in "1 ft = 12 in"
-                if not converted and not _same_item(_Item(value, unit=left_unit), result):
-                    raise ValueError("a false equation")
-                continue
-            name = _name(side, quantity, readable=value is not None)
-            difference = None
-            if isinstance(value, _Number) and isinstance(item.value, _Number):
-                difference = value - item.value
-            holds = value is not None and _equal(value, item.value)
-            if name.startswith(_EQUATION) and self.identities.setdefault(" ".join(side), holds):
-                continue
-            if item.name != _ZERO_EQUATION:  # "y = x^2 - 1 = 0" is not solved by its y
-                item = replace(item, name=name, difference=difference)
-        return item
-
-    def condition(self, sides: list[list[str]], relations: list[str]) -> _Item:
-        """Bounds on one variable are an interval with its name. Any other chain is compared side by side."""
-        # Turn the chain to one form: rising, or with the variable on the left of a ≠.
-        backwards = set(relations) <= {">", "≥", "="}
-        if relations == ["≠"]:
-            left, right = sides
-            one_variable = _is_one_variable(left) != _is_one_variable(right)
-            backwards = _is_one_variable(right) if one_variable else left > right
-        if backwards:
-            sides = sides[::-1]
-            relations = [_MIRRORED.get(relation, relation) for relation in reversed(relations)]
-
-        values = [self.whole(_strip_unit(side)[0]) for side in sides]
-        chain = "".join(relations)
-        variables = [_is_one_variable(side) for side in sides]
-        bounds_one_variable = variables in ([True, False], [False, True], [False, True, False])
-        if not set(chain) <= {"<", "≤"} or not bounds_one_variable:
-            name = _spelling(sides[0]) if chain == "≠" and variables[0] else ""
-            return _Item(_Group(chain, tuple(values)), name, condition=bool(name))
-
-        if variables == [True, False]:
-            values.insert(0, "-∞")
-            chain = "<" + chain
-        elif variables == [False, True]:
-            values.append("∞")
-            chain += "<"
-        opening = "(" if chain[0] == "<" else "["
-        closing = ")" if chain[1] == "<" else "]"
-        name = _name(sides[variables.index(True)], [], readable=True)
-        return _Item(_Group(opening + closing, (values[0], values[2])), name, condition=True)
-
-    def whole(self, tokens: list[str]) -> _Value:
-        self.spend(1)
-        self.source = tokens
-        self.tokens = tokens[::-1]
-        self.depth = 0
-        self.angles = 0
-        self.in_bars = False
-        self.varies = False
-        if 0 < len(tokens) <= _MAX_PHRASE and all(isinstance(token, _Word) for token in tokens):
-            return " ".join(tokens)
-        parts = self.separated(":")
-        if self.tokens:
-            raise ValueError("tokens left over")
-        return parts[0] if len(parts) == 1 else _Group(":", parts)
-
-    def spend(self, work: int) -> None:
-        self.work += work
-        if self.work > _MAX_WORK + self.point * _MAX_WORK_PER_POINT:
-            raise ValueError("too much work")
-
-    def paid(self, x: _Number) -> _Number:
-        """Charge for the operation that gave x: reducing a fraction takes time quadratic in its length."""
-        bits = x.bits()
-        work = 1 + bits // 200 + (bits // 700) ** 2
-        if x.im:  # a complex product is four real ones
-            work *= 4
-        self.spend(work)
-        return x
-
-    def peek(self) -> str:
-        return self.tokens[-1] if self.tokens else ""
-
-    def ahead(self, count: int) -> list[str]:
-        """The next tokens, in reading order."""
-        return self.tokens[-count:][::-1]
-
-    def take(self, *wanted: str) -> str:
-        return self.tokens.pop() if self.peek() in wanted else ""
-
-    def expect(self, *wanted: str) -> str:
-        if not (token := self.take(*wanted)):
-            raise ValueError(f"expected one of {wanted}")
-        return token
-
-    def separated(self, separator: str) -> tuple[_Value, ...]:
-        values = [self.sum()]
-        while self.take(separator):
-            values.append(self.sum())
-        return tuple(values)
-
-    def sum(self) -> _Value:
-        value = self.product()
-        while self.peek() in ("+", "-"):
-            left = _number(value)
-            right = _number(self.product())  # the product takes the sign
-            total = self.paid(left + right)
-            if not total.exact and left and right and (_equal(total, left) or _equal(total, right)):
-                raise ArithmeticError("a term is lost in the rounding of the other")
-            if self.varies and not total.exact and 0 < abs(total.re) * _MAX_CANCELLATION < abs(left.re):
-                raise ArithmeticError("too many digits cancel")
-            value = total
-        return value
-
-    def product(self) -> _Value:
-        value = self.signed()
-        while True:
-            if self.take("/"):
-                value = self.paid(_number(value) / _number(self.signed()))
-            elif self.take("*") or self.peek() in _FUNCTIONS or self.at_factor():
-                value = self.scaled(_number(value), self.signed())
-            elif self.peek() in _SCALES:
-                value = self.scaled(_Number(Fraction(_SCALES[self.tokens.pop()])), value)
-            else:
-                return value
-
-    def at_factor(self) -> bool:
-        """Whether a product goes on without a sign, as in "n 2^n" and "(n-2)3". But "2 3" is not 6, nor "x2" 2x."""
-        token = self.peek()
-        if not _is_numeral(token):
-            return token in _STARTERS or _is_variable(token) or (token == "|" and not self.in_bars)
-        read = self.source[: -len(self.tokens)]
-        last = read[-1]
-        last_is_exponent = read[-2:-1] == ["^"]
-        if _is_numeral(last) and not last_is_exponent:
-            return False
-        has_exponent = self.ahead(2) == [token, "^"]
-        return has_exponent or (self.varies and last in (")", "}", "!"))
-
-    def at_arguments(self) -> bool:
-        """Whether brackets follow that no product would need, as in y(0) or u(x, t)."""
-        if self.peek() != "(":
-            return False
-        ahead = " ".join(self.ahead(_ARGUMENT_TOKENS))
-        return bool(_re(r"\( (?:(?:- )?\S+(?: [/_] \S+)?|[^()]*,[^()]*) \)(?! [!^])").match(ahead))
-
-    def scaled(self, factor: _Number, value: _Value) -> _Value:
-        if isinstance(value, _Group) and value.kind in ("()", "matrix"):
-            return _Group(value.kind, tuple(self.scaled(factor, item) for item in value.items))
-        return self.paid(factor * _number(value))
-
-    def signed(self) -> _Value:
-        negative = self.take("+", "-") == "-"
-        value = self.mixed_number() or self.postfix()
-        if not negative:
-            return value
-        return "-∞" if value == "∞" else self.scaled(-_ONE, value)
-
-    def mixed_number(self) -> _Number | None:
-        r"""Reads "3 1/2" or "3\frac{1}{2}", if that is next."""
-        if not self.peek().isdecimal() or not {r"\frac", "/"}.intersection(self.ahead(3)):
-            return None
-        ahead = " ".join(self.ahead(_MIXED_NUMBER_TOKENS))
-        match = _re(r"(\d+) (?|\\frac (?:\{ )?(\d+)(?: \})? (?|\{ (\d+) \}|(\d+))|(\d+) / (\d+))(?!\S)").match(ahead)
-        if not match:
-            return None
-        units, numerator, denominator = map(int, match.groups())
-        if numerator >= denominator:
-            return None
-        del self.tokens[-len(match[0].split()) :]
-        return _Number(units + Fraction(numerator, denominator))
-
-    def postfix(self) -> _Value:
-        is_letter = _is_variable(self.peek()) and self.peek() not in _CONSTANTS
-        value = self.atom()
-        if self.take("!"):
-            value = self.paid(_Number(Fraction(math.factorial(_count(value)))))
-        if self.take("^"):
-            negative = self.take("-")
-            exponent = _number(self.atom(call=False))
-            if is_letter and self.at_arguments():
-                raise ValueError("an inverse or a power of a function")
-            value = self.power(_number(value), -exponent if negative else exponent)
-        if self.take("°") and self.angles:
-            value = _number(value) * _PI / _Number(Fraction(180))
-        return value
-
-    def power(self, base: _Number, exponent: _Number) -> _Number:
-        if exponent.im:  # b^(x + iy) = b^x (cos(y ln b) + i sin(y ln b))
-            angle = _Number(exponent.im) * self.call(Decimal.ln, base)
-            turn = self.call(_cos, angle) + _I * self.call(_sin, angle)
-            return self.power(base, _Number(exponent.re)) * turn
-        numerator, root = exponent.re.as_integer_ratio()
-        if root == 1 and (base.exact or base.im):
-            return self.whole_power(base, numerator)
-
-        # The square root of a negative constant is imaginary, while that of a variable is outside its domain.
-        is_imaginary = root == 2 and not self.varies
-        is_odd_root = root % 2 == 1 and root <= _MAX_ODD_ROOT
-        if base.real() < 0 and (is_imaginary or is_odd_root):
-            root_of_minus_one = _I if is_imaginary else -_ONE
-            return self.whole_power(root_of_minus_one, numerator % 4) * self.power(-base, exponent)
-        if exponent.re == Fraction(1, 2):
-            return self.call(Decimal.sqrt, base)
-        return self.call(pow, base, exponent)
-
-    def whole_power(self, base: _Number, exponent: int) -> _Number:
-        """By repeated squaring, which stops as soon as a number outgrows the limit."""
-        if exponent.bit_length() > _MAX_EXPONENT_BITS or (base.bits() - 1) * abs(exponent) > _MAX_BITS:
-            raise OverflowError("exponent too large")
-        result = _ONE
-        for bit in f"{abs(exponent):b}":
-            result = result * result
-            if bit == "1":
-                result = result * base
-            self.paid(result)
-        return result if exponent >= 0 else _ONE / result
-
-    def call(self, function: Callable[..., Decimal], *arguments: _Number) -> _Number:
-        self.spend(_ROOT_WORK if function is Decimal.sqrt else _FUNCTION_WORK)
-        return self.paid(_approximate(function, *arguments))
-
-    def atom(self, call: bool = True) -> _Value:
-        """`call` says whether a letter may be a function here. In x^n(1 + x), the n is not."""
-        self.spend(1)
-        self.depth += 1
-        if not self.tokens or self.depth > _MAX_DEPTH:
-            raise ValueError("cut short or nested too deeply")
-        value = self.begun_by(self.tokens.pop(), call)
-        self.depth -= 1
-        return value
-
-    def begun_by(self, token: str, call: bool) -> _Value:
-        if _is_numeral(token):
-            return self.paid(_numeral(token))
-        if token in _CONSTANTS and self.peek() != "_":
-            return _CONSTANTS[token]
-        if _is_variable(token):
-            return self.variable(token, call)
-        if token in ("(", "[", "{"):
-            return self.bracketed(token)
-        if token == r"\frac":
-            return self.paid(_number(self.atom()) / _number(self.atom()))
-        if token == r"\binom":
-            self.spend(_FUNCTION_WORK)
-            ways = math.comb(_count(self.atom()), _count(self.atom()))
-            return self.paid(_Number(Fraction(ways)))
-        if token == r"\sqrt":
-            index = _number(self.atom()) if self.peek() == "[" else _Number(Fraction(2))
-            return self.power(_number(self.atom()), _ONE / index)
-        if token in _FENCES:
-            return self.fenced(token)
-        if token in _FUNCTIONS:
-            return self.function(token)
-        if token == r"\begin":
-            return self.matrix()
-        raise ValueError(f"unknown token {token}")
-
-    def variable(self, letter: str, call: bool) -> _Number:
-        name = letter
-        if self.take("_"):
-            name += repr(self.atom(call=False))
-        while self.take("'"):
-            name += "'"
-        is_function = letter == "f" or name.endswith("'") or (letter in "gh" and "x" in self.ahead(3))
-        if call and self.peek() == "(" and (is_function or self.at_arguments()):
-            name += repr(self.atom())  # an unknown function has an unrelated value for each argument
-        self.varies = True
-        index = self.variables.setdefault(name, len(self.variables))
-        return _sample(index, self.point, name in self.counters)
-
-    def bracketed(self, opener: str) -> _Value:
-        items = self.separated(",")
-        closer = self.expect("}") if opener == "{" else self.expect(")", "]")
-        kind = opener + closer
-        if len(items) == 1 and kind in ("()", "[]", "{}"):
-            return items[0]
-        if kind == "[]" and len(items) > 2:  # too long for an interval, so it is a tuple
-            kind = "()"
-        return _Group(kind, items)
-
-    def fenced(self, opener: str) -> _Number:
-        """An absolute value, a floor or a ceiling."""
-        was_in_bars = self.in_bars
-        self.in_bars = opener == "|"
-        x = _number(self.sum())
-        self.in_bars = was_in_bars
-        self.expect(_FENCES[opener])
-        if opener == "|":
-            return _Number(abs(x.real()), exact=x.exact)
-        nearest = _Number(Fraction(round(x.real())))
-        if _equal(x, nearest):  # an approximation of a whole number may lie on either side of it
-            return nearest
-        rounding = math.floor if opener == r"\lfloor" else math.ceil
-        return _Number(Fraction(rounding(x.re)))
-
-    def function(self, name: str) -> _Number:
-        base = _number(self.atom(call=False)) if name == r"\log" and self.take("_") else None
-        exponent = _number(self.atom(call=False)) if self.take("^") else _ONE
-        if exponent == -_ONE and name in (r"\sin", r"\cos", r"\tan"):
-            name = r"\arc" + name[1:]
-            exponent = _ONE
-        self.angles += 1
-        if self.peek() == "(":
-            argument = _number(self.atom())
-        else:  # \sin 2x is sin(2x)
-            argument = _number(self.postfix())
-            while self.at_factor() and self.peek() not in ("(", "|"):
-                argument = self.paid(argument * _number(self.postfix()))
-        self.angles -= 1
-        value = self.call(_REAL_FUNCTIONS[name], argument)
-        if base is not None:
-            value /= self.call(Decimal.log10, base)
-        return value if exponent == _ONE else self.power(value, exponent)
-
-    def matrix(self) -> _Value:
-        rows = [self.separated("&")]
-        while self.take("\\\\") and self.peek() != r"\end":
-            rows.append(self.separated("&"))
-        self.expect(r"\end")
-        if len(rows) == 1 or all(len(row) == 1 for row in rows):  # a vector is as good as a tuple
-            return _Group("()", tuple(itertools.chain.from_iterable(rows)))
-        return _Group("matrix", tuple(_Group("()", row) for row in rows))
-
-
-def _with_signs(tokens: list[str], signs: Sequence[str]) -> list[str]:
-    """Put the signs in place of each ±, and the opposite of the first in place of ∓."""
-    if not signs:
-        return tokens
-    remaining = iter(signs)
-    opposite = "-" if signs[0] == "+" else "+"
-    signed = []
-    for token in tokens:
-        if token == "±":
-            signed.append(next(remaining))
-        elif token == "∓":
-            signed.append(opposite)
-        else:
-            signed.append(token)
-    return signed
+def _with_each_sign(tokens: list[str]) -> Iterator[list[str]]:
+    """The tokens with each choice of signs for their ±. A ∓ is the opposite of the first."""
+    for signs in itertools.product("+-", repeat=tokens.count("±")):
+        remaining = iter(signs)
+        signed = [next(remaining) if token == "±" else token for token in tokens]
+        opposite = "-" if signs[:1] == ("+",) else "+"
+        yield [opposite if token == "∓" and signs else token for token in signed]
 
 
 # Comparison
@@ -1428,6 +1357,36 @@ _ROUNDED_DIGITS = 10
 _ROUNDED_PLACES = 6
 _FLOAT_DIGITS = 17  # the most that a float prints
 _FLOAT_ERROR = Fraction(1, 2**51)  # relative, after a few operations
+
+
+def _same_text(answer: str, gold: str) -> bool:
+    ours, theirs = _tokenize(answer), _tokenize(gold)
+    if not ours or not theirs:
+        return False
+
+    # 1. Some answers are not formulas: options, words and hexadecimal digits.
+    our_choice, their_choice = _choice(ours), _choice(theirs)
+    if our_choice and their_choice:
+        our_letter, ours = our_choice
+        their_letter, theirs = their_choice
+        if our_letter != their_letter:
+            return False
+        if not ours or not theirs:  # the options' texts are compared only if both sides give one
+            return True
+    elif _JOINTS.isdisjoint(ours) != _JOINTS.isdisjoint(theirs):  # beside a list, 45,135 is a list too
+        ours, theirs = _tokenize_as_list(answer), _tokenize_as_list(gold)
+    if _same_options(answer, gold) or _same_word(ours, theirs) or _same_word(theirs, ours):
+        return True
+    if _same_hexadecimal(ours, theirs):
+        return True
+    if _re(r"0x[0-9a-f]+").fullmatch("".join(theirs).lower()):  # as a product, it would equal 0
+        return False
+
+    # 2. The rest agree by spelling or by value. A gold with many decimals may be a fraction that was rounded.
+    if _spelling(ours) == _spelling(theirs) or _agree(ours, theirs):
+        return True
+    unrounded = [_unrounded(token) for token in theirs]
+    return unrounded != theirs and _agree(ours, unrounded)
 
 
 def _same_word(word: list[str], other: list[str]) -> bool:
@@ -1467,25 +1426,14 @@ def _same_hexadecimal(ours: list[str], theirs: list[str]) -> bool:
     return bool(is_hexadecimal) and answer["digits"].lstrip("0") == digits.lstrip("0")
 
 
-def _with_fractions(tokens: list[str]) -> list[str]:
-    """The tokens with each long decimal replaced by the simple fraction that it was rounded from, if there is one."""
-    replaced = []
-    for token in tokens:
-        fraction = _unrounded(token)
-        if fraction is None:
-            replaced.append(token)
-        else:
-            replaced += [r"\frac", "{", str(fraction.numerator), "}", "{", str(fraction.denominator), "}"]
-    return replaced
-
-
-def _unrounded(token: str) -> Fraction | None:
+def _unrounded(token: str) -> str:
+    """The simple fraction that a long decimal was rounded from, as one numeral such as "3/7". Or else the token."""
     if not _re(r"[0-9]*\.[0-9]+(?:[eE]-[0-9]{1,2})?").fullmatch(token):
-        return None
+        return token
     _, digits, exponent = Decimal(token).as_tuple()
     places = -int(exponent)
     if len(digits) < _ROUNDED_DIGITS or places < _ROUNDED_PLACES:
-        return None
+        return token
     value = Fraction(token)
     tolerance = Fraction(1, 10**places)
     if len(digits) <= _FLOAT_DIGITS:
@@ -1494,8 +1442,8 @@ def _unrounded(token: str) -> Fraction | None:
     for denominator_digits in range(1, min(places // 2, _FLOAT_DIGITS) + 1):
         fraction = value.limit_denominator(10**denominator_digits)
         if abs(fraction - value) < tolerance:
-            return fraction
-    return None
+            return str(fraction)
+    return token
 
 
 def _agree(ours: list[str], theirs: list[str]) -> bool:
@@ -1516,13 +1464,13 @@ def _agree(ours: list[str], theirs: list[str]) -> bool:
     domain = varies and "|" in text
 
     variables: dict[str, int] = {}
-    our_parser = _Parser(variables, counters)
-    their_parser = _Parser(variables, counters)
+    our_calculator = _Calculator(variables, counters)
+    their_calculator = _Calculator(variables, counters)
     compared = False
     try:
         for point in range(points):
-            answer = our_parser.reading(ours, point, domain)
-            gold = their_parser.reading(theirs, point, domain)
+            answer = _read_answer(ours, our_calculator, point, domain)
+            gold = _read_answer(theirs, their_calculator, point, domain)
             if answer is None or gold is None or (answer is _UNDEFINED and gold is _UNDEFINED):
                 continue
             if not _same_list(answer, gold):
@@ -1714,7 +1662,7 @@ def _keys(answer: str, variables: dict[str, int]) -> set[Hashable]:
     keys: set[Hashable] = {_TRUTH_VALUES.get(bare, bare), "".join(_options(answer)).lower() or bare}
     if choice := _choice(tokens):
         keys.add(choice[0].lower())
-    for variant in {tuple(tokens), tuple(_tokenize_as_list(answer)), tuple(_with_fractions(tokens))}:
+    for variant in {tuple(tokens), tuple(_tokenize_as_list(answer)), tuple(map(_unrounded, tokens))}:
         with suppress(ValueError, ArithmeticError):
             items = _as_intervals(_first_reading(list(variant), variables))
             keys.add(_numbers_in([_converted(item) if item.name.startswith(_EQUATION) else item for item in items]))
@@ -1724,9 +1672,9 @@ def _keys(answer: str, variables: dict[str, int]) -> set[Hashable]:
 
 def _first_reading(tokens: list[str], variables: dict[str, int]) -> list[_Item]:
     for counters in (_COUNTERS, ""):
-        parser = _Parser(variables, counters)
+        calculator = _Calculator(variables, counters)
         for point in range(len(_POINTS)):
-            if (items := parser.reading(tokens, point, domain=False)) is not None:
+            if (items := _read_answer(tokens, calculator, point, domain=False)) is not None:
                 return items
     raise ValueError("no value at any point")
 
