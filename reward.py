@@ -36,8 +36,10 @@ def is_correct(response: str, gold: str, strict: bool = True) -> bool:
 
 def extract_answer(response: str, strict: bool = True) -> str | None:
     """The last box, else what follows the last answer marker, else (unless strict) the closing number or formula."""
-    thought, _, text = response.rpartition("</think>")
-    if "<think>" in text:
+    thought, text = "", response
+    if end := _REASONING_END.search(response):
+        thought, text = response[: end.start()], response[end.end() :]
+    if _REASONING_START.search(text):
         return None
     if box := _LAST_BOX.search(text):
         return _boxed_answer(text, box)
@@ -92,31 +94,44 @@ def group_answers(answers: list[str]) -> list[list[int]]:
 _MAX_BOX = 10_000  # characters searched for the brace that closes a box
 _MAX_PROSE = 1_000  # characters searched after a marker, or for a closing formula
 _MAX_CHARS = 600  # of an answer that is parsed
-_NEARBY = 30  # characters before a value that are searched for a word that denies it
-_BESIDE = 20  # characters next to a value that are searched for its name or its verb
+_BESIDE = 30  # characters next to a value that are searched for its name, its verb or a word that denies it
 _re = cache(regex.compile)  # regex's own cache takes longer than most matches here
 
 # A value may stand beside any noun, as in "5 apples". Nouns cannot be listed, so these are the words that it may not
 # stand beside: those that deny or hedge it, and those that make another number of it.
 _DOUBT = r"""(?ix: n['’]t\b | \b(?: not|no|never|n?either|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
     |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|exclud\w+|eliminated|ruled|except|but|unless|if
-    |nobody|suppose|assum\w+|guess|extraneous|bound|maybe|perhaps|possibly|than|at[ ](?:least|most)
-    |twice|(?:double|triple|half)[ ]the|(?:half|square|cube)[ ]of )\b )"""
+    |nobody|suppose|assum\w+|guess|extraneous|bound|maybe|perhaps|possibly|than|at[ ](?:least|most)|otherwise|else
+    |alternatively|for[ ]all|twice|(?:double|triple|half)[ ]the|(?:half|square|cube)[ ]of )\b )"""
 _VERB = r"(?:was|were|[cw]ould|should|must|can|does|has|seems|looks) "  # begins a remark, as in "B was my first guess"
 _ARITHMETIC = r"""(?ix: \b(?: half|halve[sd]|quarter|quarters[ ]of|thrice|(?:doubl|tripl|quadrupl)ed?|factorial|power
-    |root|reciprocal|inverse|inverted|reversed|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|lakh|crore|score
+    |root|reciprocal|inverse|inverted|reversed|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|score|gross|grand
     |times[ ](?!an?\b|per|each|in\b)\w+|(?:two|three|four|five|sixe|seven|eight|nine|ten|dozen)s
-    |eleven|twelve|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty)|(?:hundred|thousand|\w+illion)s?
+    |eleven|twelve|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty)|(?:hundred|thousand|lakh|crore)s?|[bm]n
+    |\w+illi?on\w*|mili[ao]\w+|milliard\w*|mil(?:le|a)?|tausend|hundert|cien(?:tos)?|cento|[cq]uadra[dt]o?
     |(?:third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+(?:teen|tie|dred|sand|llion))th)(?:s|$|[ ]of) )\b )"""
+# In Chinese and other scripts without case it is the other way round: a word is in doubt unless it is made of these.
+_CHINESE_UNIT = """(?x: (?:平方|立方|每)? (?: 小时|分钟|星期|[厘分毫千]?米|[千毫]?克|毫?升|公[里斤顷]|美?元|单位
+    | 学生|苹果|方法 | [个只本条张件辆棵支块名位人种次组对项道页份台头颗根间层场箱袋瓶盒把双朵片枚匹艘架户轮步节段题]
+    | [册包杯桶排行列级号倍岁角度年月周天日分秒吨斤亩书球円개명원] ) )"""
+_UNKNOWN_WORD = rf"(?<!\p{{Lo}})(?!{_CHINESE_UNIT}++(?!\p{{Lo}}))\p{{Lo}}"
 
-_LAST_BOX = _re(r"(?r)\\(?:boxed|fbox)(?![a-zA-Z])")  # (?r) searches from the end
-_BRACE = _re(r"\\[\\{}]|[{}]")
+# The tags of most models, of Mistral, of Gemma 4 and of gpt-oss, where all but the final channel is reasoning.
+# (?r) searches from the end, and "assistantfinal" is what decoding without special tokens leaves.
+_REASONING_START = _re(r"<think>|\[THINK\]|<\|channel>|<\|(?:channel|start)\|>")
+_REASONING_END = _re(
+    r"(?r)</think>|\[/THINK\]|<channel\|>|<\|channel\|>final\b(?: .{0,20})?<\|message\|>|assistantfinal"
+)
+_LAST_BOX = _re(r"(?r)\\(?:boxed|fbox)(?![a-zA-Z])")
+_BOX_CONTENT = _re(  # balanced braces, or a bare number, since TeX also allows "\boxed 5"
+    r"\{(?P<content>(?P<inner>(?:\\[\\{}]|[^{}]|\{(?&inner)\})*+))\}|(?P<content>-?\d+(?:\.\d+)?)(?=\.?(?:\$|\s*$))"
+)
 _MARKER = _re(
     r"""(?irx) <answer> | \banswer (?: \*{0,2}[ ]?[:：] | \}[ ]?[:=] | [ ](?:is|should[ ]be|must[ ]be)\b:? )
     | 答案[是为:：] | final[ ]answer\*{0,2}\n
     | \#{4} (?=[ ]{0,4}[-$\\(.\d]) (?![ ]{0,4}\d{1,2}[.)][ ]\S)  # not a numbered heading"""
 )
-_MARKUP = _re(r"<\|[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>")  # special tokens, tags and GSM8K's calculator
+_MARKUP = _re(r"<\|?[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>")  # special tokens, tags and GSM8K's calculator
 # Two stars between operands are Python's power, unless they are the last on a line where Markdown's bold is open.
 _BASE_END = r"[a-zA-Z\d\p{Greek})\]}|!]"
 _EXPONENT_START = r"[-+]?\.?[a-zA-Z\d\p{Greek}({\\]"
@@ -157,26 +172,15 @@ _ASSERTION = _re(r"(?i)(?:\b(?:is|are|be|equals|get|so)(?: indeed| equal to| exa
 
 def box_content(text: str, start: int) -> str | None:
     """What the box holds whose command ends at `start`, or None if it is empty or unclosed."""
-    text = text[start : start + _MAX_BOX].lstrip()
-    if not text.startswith("{"):  # TeX also allows "\boxed 5"
-        bare = _re(r"-?\d+(?:\.\d+)?(?=\.?(?:\$|\s*$))").match(text)
-        return bare[0] if bare else None
-    depth = 0
-    for brace in _BRACE.finditer(text):
-        if brace[0] == "{":
-            depth += 1
-        elif brace[0] == "}":
-            depth -= 1
-        if depth == 0:
-            return text[1 : brace.start()].strip() or None
-    return None
+    box = _BOX_CONTENT.match(text[start : start + _MAX_BOX].lstrip())
+    return (box["content"].strip() or None) if box else None
 
 
 def _boxed_answer(text: str, box: regex.Match) -> str | None:
     """The last box, with those that are listed with it: they are one answer, or else a hedge."""
     last = box_content(text, box.end())
     before = _text_before(text, box.start(), _MAX_PROSE)
-    if not last or _re(r"(?:\bnot|n['’]t)(?: be)?[ $\\(]*$").search(before[-_BESIDE:]):
+    if not last or _re(r"(?:\bnot|n['’]t|不是|不等于)(?: be)?[ $\\(]*$").search(before[-_BESIDE:]):
         return None
 
     # Walk backwards from box to box, for as long as only the words of a list stand between them.
@@ -261,7 +265,7 @@ def _closing_answer(text: str) -> str | None:
     start, end = (stated or subjects or spans)[-1]
     formula = text[start:end]
 
-    if _DENIAL.search(_text_before(text, start, _NEARBY)):
+    if _DENIAL.search(_text_before(text, start, _BESIDE)):
         return None
     if shortened and start < 2:  # the formula may have begun before the part that was searched
         return None
@@ -317,6 +321,13 @@ def _remark(match: regex.Match) -> str:
     return f"{prose}^{match['power']}" if match["power"] else prose
 
 
+_OPENING_MARKER = r"(?i)(?<=^\W*(?:\\[a-z]+\{ *)?)(?:the |final |correct )*(?:answer\b|答案)(?:([ }]*)(?:is\b|[:=]))*"
+_REMARK = r"(?<=\d[ $]+)\((?:\pL[-' ]|\d+-|\d+[snrt][tdh] )?(?P<text>[-a-zA-Z'’ /.$%]+)\^?(?P<power>[23]?)\)(?=[ $.]*$)"
+_ORDINAL = r"""(?x) 第(?=\d) | (?: (?<=\d\}?)\^[ ]* | (?<=\d)(?:-(?=th)|[ ]*(?=\\))? )
+    ( (?:st|nd|rd|th|ˢᵗ|ⁿᵈ|ʳᵈ|ᵗʰ)\b | \{[ ]*(?1)[ ]*\} | \\(?:text|math|mbox)[a-z]*[ ]*(?1) )"""
+# Only a plain domain may follow "for all", since whatever is dropped could hide another answer.
+_FOR_ALL = r"""(?x) (?:\\text\{[ ]*)? \bfor[ ]all\b (?: [ {}$.^_+∈ℝ] | \\(?:in|mathbb|text)\b | (?:[>≥]|\\geq?)[ ]*\d
+    | \b(?:[a-zA-Z]|in|of|real|rational|positive|non-?negative|natural|integers?|numbers?|values)\b )*+ $"""
 # Typography that is simpler to remove from the text than to give a grammar.
 _REWRITES: list[tuple[regex.Pattern, Any]] = [
     (_re(pattern), replacement)
@@ -327,7 +338,8 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|q?quad|rm|bf)(?![a-zA-Z])|(?<!\\)\\[ ,;:!()\[\]]|~", " "),
         (r"\^ *(?:\\circ|\{ *\\circ *\})|\\(?:text)?degree\b|º", "°"),
         (r"° *(?|([CF])\b|\\(?:text|mathrm)\{ *([CF])\})", lambda m: "° celsius" if m[1] == "C" else "° fahrenheit"),
-        (r"(?<=\d)\^?\{?(?:\\text\{)?(?:st|nd|rd|th)\b\}*", ""),  # ordinals
+        (_REMARK, _remark),
+        (_ORDINAL, ""),
         (r"\\[dtc]?(frac|binom) *(\d) *(\d)", r"\\\1{\2}{\3}"),  # \frac34 has two arguments
         (r"\{([^{}]*)\\(over|choose)\b([^{}]*)\}", lambda m: f"\\{m[2]}{{{m[1]}}}{{{m[3]}}}"),
         (r"[⁻⁰¹²³⁴-⁹ⁿ]+", lambda m: "^{" + _plain(m) + "}"),
@@ -335,8 +347,7 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"[¼-¾⅐-⅞]", lambda m: r"\frac{" + _plain(m).replace("⁄", "}{") + "}"),
         (r"[！-～]", _plain),  # full-width forms
         (r"(?i)\b([ap])\.m\b\.?", r"\1m"),  # a.m. and p.m.
-        # A marker inside the box.
-        (r"(?i)(?<=^\W*(?:\\[a-z]+\{ *)?)(?:the |final |correct )*answer\b(?:([ }]*)(?:is\b|[:=]))*", r"\1"),
+        (_OPENING_MARKER, r"\1"),
         (r"(?<=[^\\^_])\{ *\}", ""),  # empty braces
         (r"n['’]t\b", " not"),
         (r"\.(?: ?\.)+|⋯|\\[lc]?dots[bc]?\b|\betc\b|\band so on\b", "…"),
@@ -346,17 +357,17 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"(?<=\b(?:np|numpy|math|sp|sympy)\.)log(10|2|\b)", lambda m: f"log_{m[1]} " if m[1] else "ln"),
         (r"\b(?:np|numpy|math|sp|sympy)\.", ""),
         (r"(?<=\d)\.(?= ?[-+*/),]|e-?\d)", ""),  # 2./7
-        (r"(?<=\d[ $]+)\((?:(?:\w|\d+)[-' ])?(?P<text>[-a-zA-Z'’ /.$%]+)\^?(?P<power>[23]?)\)(?=[ $.]*$)", _remark),
         (r"(?<=\\text\{ *)(?:[A-Z]-|o')(?=[a-z]{3})", ""),  # T-shirts, o'clock
         (r"\\mathbf\{ *(\([A-E]\)) *\}", r"\1"),
-        (r"(?i)(?<=^|\{ ?)(?:the|an?) (?!and |or )(?=[a-z]{4})", ""),  # an opening article
+        (r"(?i)(?<=^|\{ ?)(?:the (?=\$?\d)|(?:the|an?) (?!and |or )(?=[a-z]{4}))", ""),  # an opening article
         (r"(?i)\b(?:no (?:real )?solutions?|empty set)\b", "∅"),
         (r"(?i)\ball real numbers\b", "ℝ"),
         (r"\\\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\\mid|[|:])([^|]*)\\\}", r"\1"),  # {x | x > 2}
-        (r"(?:\\text\{ *)?\bfor all\b(?! odd| even)[^,=]*$", ""),
+        (_FOR_ALL, ""),
         (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]", ""),  # space between matrix rows
         (r"\((\d+)\)_", r"\1_"),  # (101)_2
         (r"(?<=\d)_\{ *\( *(\d+) *\) *\}", r"_{\1}"),  # 101_{(2)}
+        (r"(?<=\d)(?:--|—|\\text\{--\})(?=\d)", "-"),  # the dash of a range
         (r"(?<=\d) x (?=\d)", "*"),
         (r"\b(multiplied|divided) by\b", r"\1"),
     ]
@@ -366,7 +377,7 @@ _TOKEN = _re(
     | (?P<grouped> (?<![\d.],?) [1-9]\d{0,2} (?:,\d{3})++ (?!,?\d) (?:\.\d++)? )
     | \d*+\.\d*+ \\(?:overline|bar|dot) (?:\{\d++\}|\d) | (?:\d*+\.\d++|\d++) (?:[eE][-+]?\d++)?
     | \\(?:begin|end) (?:\{array\}(?:\{[lcr]+\})? | \{(?:[pb]|small)?matrix\}) | \\mathbb\{R\}
-    | \\[a-zA-Z]++ | \\\S | (?P<letters>[a-zA-Z]++|\p{Lo}++) | (?P<link>[-/'’](?=[a-z])) | [<>!]= | \*\* | \S"""
+    | \\[a-zA-Z]++ | \\\S | (?P<letters>[a-zA-Z]++|[万亿]|\p{Lo}++) | (?P<link>[-/'’](?=[a-z])) | [<>!]= | \*\* | \S"""
 )
 # Each entry, up to a ¦, is a token and then its other spellings.
 _SPELLINGS = r"""- − – minus negative ¦ + plus ¦ * \cdot \times \ast × · ⋅ multiplied ¦ / \div ÷ ⁄ divided ¦ ^ **
@@ -390,7 +401,8 @@ _CHOICE = _re(  # a letter and the option's text; "(a)" is a factor, unless only
     r"(?:option |choice )?(?|([A-E])()|\( ([A-E]|[a-e](?= \)(?: [\d.]+)?(?:$| \p{L}{2}))) \)(.*)|([A-E]) [).:](.*))"
 )
 _NO_OPTION = _re(  # text that cannot be an option's: it continues a formula, remarks on the option, or names another
-    rf"^ (?:[+*/^_=!,]|or |and |{_VERB}|\((?!.*(?:,|\w\w\w)))|\b[A-E]\b|\( [a-e] \)|{_DOUBT}"
+    rf"^ (?:[+*/^_=!,]|or |and |{_VERB}|\((?!.*(?:,|\w\w\w)))"
+    rf"|\b[A-E]\b|\( [a-e] \)|\bor [a-e]$|{_DOUBT}|{_UNKNOWN_WORD}"
 )
 _JOINTS = {",", ";", "and", "or", "∪"}
 _GREEK = {"\\" + name for name in "alpha beta gamma delta theta lambda mu rho sigma tau phi varphi omega".split()}
@@ -419,28 +431,23 @@ def _tokenize_as_list(text: str) -> list[str]:
 
 def _scan(text: str, prose: bool) -> Iterator[str]:
     r"""The tokens of a text. `prose` says that it stands inside \text{}."""
-    depth = 0
     after_word = False  # whether the last token was a word, so that the next letters are prose too
     for match in _TOKEN.finditer(text):
         token = match[0]
+        before = text[: match.start()]
         continues_prose = match["link"] or (match["letters"] and token.lower() not in _ALIASES)
         if not continues_prose:
             after_word = False
-        if token in ("(", "[", r"\{"):
-            depth += 1
-        elif token in (")", "]", r"\}"):
-            depth -= 1
         alias = _ALIASES.get(token.lower() if match["letters"] else token)
 
         if match["prose"] is not None:
             yield from _scan(match["prose"], prose=True)
-        elif match["link"] and after_word and text[match.start() - 1] != " ":
+        elif match["link"] and after_word and not before.endswith(" "):
             if token == "/":  # km/h keeps its slash, and pull-ups loses its hyphen
                 yield token
-        elif match["grouped"] and depth:  # (12,102) is a pair
-            yield from _re("(,)").split(token)
-        elif match["grouped"]:  # 12,102 is one number
-            yield token.replace(",", "")
+        elif match["grouped"]:  # 12,102 is one number, and (12,102) is a pair
+            in_brackets = len(_re(r"[(\[]|\\\{").findall(before)) > len(_re(r"[)\]]|\\\}").findall(before))
+            yield from _re("(,)").split(token) if in_brackets else [token.replace(",", "")]
         elif token.startswith((r"\begin{", r"\end{")):
             yield token.partition("{")[0]
         elif alias is not None:
@@ -451,7 +458,7 @@ def _scan(text: str, prose: bool) -> Iterator[str]:
         elif len(token) == 1 and token.isascii():
             is_word = after_word or (prose and token in _UNIT_LETTERS)
             yield _Word(token) if is_word else token
-        elif prose or after_word or _is_word(token, text[: match.start()]):
+        elif prose or after_word or _is_word(token, before):
             after_word = True
             yield _Word(token.lower())
         else:  # a product of variables
@@ -527,11 +534,6 @@ def _split(tokens: list[str], separators: Collection[str]) -> tuple[list[list[st
     return parts, found
 
 
-def _has_separator(tokens: list[str], separators: Collection[str]) -> bool:
-    _, found = _split(tokens, separators)
-    return bool(found)
-
-
 # Numbers
 
 _MAX_BITS = 10_000  # of any number, given or computed
@@ -602,8 +604,7 @@ def _sum(a: Fraction, b: Fraction, exact: bool) -> Fraction:
 
 
 def _decimal(x: _Number) -> Decimal:
-    numerator, denominator = x.real().as_integer_ratio()
-    return Decimal(numerator) / denominator
+    return _DIGITS.divide(*x.real().as_integer_ratio())
 
 
 def _sin(x: Decimal, quarter_turns: int = 0) -> Decimal:
@@ -660,14 +661,6 @@ def _numeral(token: str) -> _Number:
     return _Number(Fraction(token))
 
 
-def _count(number: _Number) -> int:
-    """The argument of a factorial or a binomial."""
-    x = number.real()
-    if x.denominator != 1 or not 0 <= x <= _MAX_BITS // 4:
-        raise ArithmeticError("not a small natural number")
-    return int(x)
-
-
 # Each sample point is a size for the variables, and the signs of the first four, which repeat for the others. Any two
 # of those four meet in every pair of signs.
 _SMALL_WHOLE = 0  # this size stands for the whole numbers 2 to 9, which each variable takes in its own order
@@ -709,8 +702,7 @@ def _sample(variable: int, point: int, whole: bool) -> _Number:
 # A token or a small operation costs 1 unit of work. One answer may spend this much, and more at each further point.
 _MAX_WORK = 1_200
 _MAX_WORK_PER_POINT = 500
-_ROOT_WORK = 4  # the cost of a square root
-_FUNCTION_WORK = 20  # the cost of any other function
+_FUNCTION_WORK = 20  # the cost of a function, of which a square root takes a fifth
 
 
 @dataclass
@@ -738,7 +730,7 @@ class _Calculator:
         return x
 
     def call(self, function: Callable[..., Decimal], *arguments: _Number) -> _Number:
-        self.spend(_ROOT_WORK if function is Decimal.sqrt else _FUNCTION_WORK)
+        self.spend(_FUNCTION_WORK // 5 if function is Decimal.sqrt else _FUNCTION_WORK)
         with localcontext(_DIGITS):
             result = function(*map(_decimal, arguments))
         return self.paid(_Number(Fraction(result), exact=False))
@@ -808,6 +800,13 @@ def _number(value: _Value) -> _Number:
     return value
 
 
+def _count(value: _Value) -> int:
+    x = _number(value).real()
+    if x.denominator != 1 or not 0 <= x <= _MAX_BITS // 4:
+        raise ArithmeticError("not a small natural number")
+    return int(x)
+
+
 class _Formula:
     r"""Evaluates one side of an equation while reading it, by this grammar, where {x} repeats and [x] is optional:
 
@@ -829,7 +828,6 @@ class _Formula:
         self.source = tokens
         self.tokens = tokens[::-1]  # those still to read, the next one last
         self.depth = 0
-        self.angles = 0  # functions now open; only inside one does a degree sign change the value
         self.in_bars = False  # whether a "|" is open
         self.varies = False  # whether a variable has been read
 
@@ -931,14 +929,14 @@ class _Formula:
         is_letter = _is_variable(self.peek()) and self.peek() not in _CONSTANTS
         value = self.atom()
         if self.take("!"):
-            value = self.calculator.paid(_Number(Fraction(math.factorial(_count(_number(value))))))
+            value = self.calculator.paid(_Number(Fraction(math.factorial(_count(value)))))
         if self.take("^"):
             negative = self.take("-")
             exponent = _number(self.atom(call=False))
             if is_letter and self.at_arguments():
                 raise ValueError("an inverse or a power of a function")
             value = self.calculator.power(_number(value), -exponent if negative else exponent, self.varies)
-        if self.take("°") and self.angles:
+        if self.take("°") and _FUNCTIONS.intersection(self.source):  # elsewhere, degrees are only a unit
             value = _number(value) * _PI / _Number(Fraction(180))
         return value
 
@@ -965,7 +963,7 @@ class _Formula:
             return self.calculator.paid(_number(self.atom()) / _number(self.atom()))
         if token == r"\binom":
             self.calculator.spend(_FUNCTION_WORK)
-            ways = math.comb(_count(_number(self.atom())), _count(_number(self.atom())))
+            ways = math.comb(_count(self.atom()), _count(self.atom()))
             return self.calculator.paid(_Number(Fraction(ways)))
         if token == r"\sqrt":
             index = _number(self.atom()) if self.peek() == "[" else _Number(Fraction(2))
@@ -1022,14 +1020,12 @@ class _Formula:
         if exponent == -_ONE and name in (r"\sin", r"\cos", r"\tan"):
             name = r"\arc" + name[1:]
             exponent = _ONE
-        self.angles += 1
         if self.peek() == "(":
             argument = _number(self.atom())
         else:  # \sin 2x is sin(2x)
             argument = _number(self.postfix())
             while self.at_factor() and self.peek() not in ("(", "|"):
                 argument = self.calculator.paid(argument * _number(self.postfix()))
-        self.angles -= 1
         value = self.calculator.call(_REAL_FUNCTIONS[name], argument)
         if base is not None:
             value /= self.calculator.call(Decimal.log10, base)
@@ -1089,7 +1085,7 @@ def _strip_unit(tokens: list[str]) -> tuple[list[str], _Unit]:
     parts = list(_UNIT.finditer(tail))
 
     is_all_unit = "".join(part[0] for part in parts) == tail and not any(map(_is_variable, tokens[start:]))
-    changes_value = _re(rf"{_DOUBT}|{_ARITHMETIC}|^(?:squared|cubed|{_VERB})|π").search(tail)
+    changes_value = _re(rf"{_DOUBT}|{_ARITHMETIC}|{_UNKNOWN_WORD}|^(?:squared|cubed|{_VERB})|π").search(tail)
     if start == 0 or changes_value or not is_all_unit:
         return tokens, _Unit(money)
     return tokens[:start], _read_unit(parts, money)
@@ -1121,14 +1117,15 @@ def _name(left: list[str], right: list[str], readable: bool) -> str:
     `readable` says that the left side has a value of its own.
     """
     text = _spelling(left)
-    if _re(_DOUBT).search(text):
+    if _re(f"{_DOUBT}|{_UNKNOWN_WORD}").search(text):
         raise ValueError("the value is denied")
     if not left or isinstance(left[0], _Word):
         return _label(left, right)
 
     shape = _shape(text)
     is_name = _re(r"(\\?\p{L}+)(?: [:/] (?1))*|\\frac (?1) (?1)|\( (?1)(?: , (?1))+ \)").fullmatch(shape)
-    is_notation = not readable and _re(r"[\p{L}%]").search(shape) and not _has_separator(left, ("+", "-"))  # a limit
+    _, signs = _split(left, ("+", "-"))
+    is_notation = not readable and not signs and _re(r"[\p{L}%]").search(shape)  # such as a limit
     # Problems ask for m + n or tan θ, but an x, a coefficient or a right side of 0 marks what is still to be solved.
     unsolved = right == ["0"] or any(map(_is_variable, right)) or _re(r"^-|[\d|!^]|\b[xyzt]\b|sqrt|l[no]").search(shape)
     if is_name or is_notation or "…" in left or not unsolved:
@@ -1169,12 +1166,24 @@ class _Item:
     unit: _Unit = _Unit()
     joint: str = ""  # the word or sign that joins it to the entry before
     condition: bool = False  # whether it was written with an inequality
+    codes: tuple[str, ...] = ()  # its entries that only look like formulas, as `_CODE` finds them
 
 
 _MAX_ITEMS = 32  # of a list, since matching two of them is quadratic
 _UNDEFINED = [_Item("outside its domain")]  # the reading of ln x at a negative x
 _RELATIONS = ("=", "≈", "≠", "<", "≤", ">", "≥")
 _MIRRORED = {">": "<", "≥": "≤"}
+# HHT is no product, and 20-30 no difference. Such an entry of a gold must be written the same way in the answer.
+_CODE = _re(
+    r"""(?x) (?<=^|[(\[,:][ ]) (?:
+    [A-Z](?:[ ][A-Z])+ | [A-Z](?:[ ]-[ ][A-Z]){2,} | (?:[a-zA-Z][ ]){3,}[a-zA-Z]  # capitals, or many letters
+    | (?=(?:\w[ ])?(\w)[ ](?:\w[ ])?\1 | (?!a[ ]b)[abc][ ][abc][ ][abc]) (?:[a-zA-Z][ ]){2}[a-zA-Z]  # hht or bca
+    | (?:-[ ])?[\d.]+(?:[ ]°)?([ ]\p{L}+|) (?:(?:[ ]-)+[ ][\d.]+\2)+  # a range, a score or a date
+    | (\d+[ ]/[ ]\d+|\\frac[ ]\d+[ ]\d+)[ ]-[ ](?3) | 0[ ]x(?:[ ]\w+)+  # a range of fractions, or hexadecimal digits
+    | \d+(?:[ ]/[ ]\d+){2} | 0\d[ ]/[ ]\d+ | \d+[ ]/[ ]0\d | \d+[ ]-[ ][A-Z][ ][a-z][ ][a-z][ ]-[ ]\d+  # other dates
+    ) (?=$|[ ][,:]|(?<=,.*)[ ][)\]])"""
+)
+_DATE = _re(r"\d{4}( [-/] \d\d?){2}|(\d\d? [-/] ){2}\d{4}")
 
 
 def _read_answer(tokens: list[str], calculator: _Calculator, point: int, domain: bool) -> list[_Item] | None:
@@ -1233,7 +1242,8 @@ def _read_entry(left: list[str], right: list[str], calculator: _Calculator, dept
     if not _is_braced(right) or depth >= _MAX_DEPTH:
         return [_read_equation(tokens, calculator) for tokens in _with_each_sign(left + right)]
     inside = right[1:-1]
-    if right[0] == "{" and inside and not _has_separator(inside, ","):  # braces that only group
+    _, commas = _split(inside, ",")
+    if right[0] == "{" and inside and not commas:  # braces that only group
         return _read_list(left + inside, calculator, depth + 1)
     members = _read_list(inside, calculator, depth + 1) if inside else []
     return [_read_equation(left + ["∅"], calculator, _Group("set", tuple(members)))]
@@ -1247,9 +1257,11 @@ def _read_equation(tokens: list[str], calculator: _Calculator, members: _Group |
         return _read_inequality(sides, relations, calculator)
     starts_with_number = any(_is_numeral(token) or token == "π" for token in sides[0])
     if relations[-1:] == ["≈"] and (len(sides) > 2 or starts_with_number):
-        sides.pop()  # in "1/3 ≈ 0.33" the answer is 1/3
+        rounded, _ = _strip_unit(sides.pop())  # in "1/3 ≈ 0.33" the answer is 1/3, and only a number may follow it
+        _number(_Formula(rounded, calculator).value())
     quantity, unit = _strip_unit(sides[-1])
-    result = _Item(members or _Formula(quantity, calculator).value(), unit=unit)
+    codes = tuple(_re(r"(?<![\d.])0+(?=\d)").sub("", code[0]) for code in _CODE.finditer(_spelling(quantity)))
+    result = _Item(members or _Formula(quantity, calculator).value(), unit=unit, codes=codes)
 
     # Each earlier side is a calculation that must hold, or else a name. The leftmost name is kept.
     item = result
@@ -1262,7 +1274,7 @@ def _read_equation(tokens: list[str], calculator: _Calculator, members: _Group |
             value = None
         if isinstance(value, _Number | _Group) and not formula.varies and left not in (["e"], ["i"]):
             converted = any(unit) and any(left_unit) and unit != left_unit  # as in "1 ft = 12 in"
-            if not converted and not _same_item(_Item(value, unit=left_unit), result):
+            if not converted and not _same_item(_Item(value, unit=left_unit), replace(result, codes=())):
                 raise ValueError("a false equation")
             continue
         name = _name(side, quantity, readable=value is not None)
@@ -1316,22 +1328,14 @@ def _both(first: _Item, second: _Item) -> _Item:
     if low.items[-1] == "∞" and high.items[0] == "-∞":
         interval = _Group(low.kind[0] + high.kind[1], (low.items[0], high.items[1]))
         return replace(first, value=interval)
-    return replace(first, value=_Group("and", (*_conditions(first), second)))
-
-
-def _conditions(item: _Item) -> tuple[_Item, ...]:
-    """The conditions that `_both` has joined in this item."""
-    if isinstance(item.value, _Group) and item.value.kind == "and":
-        return item.value.items
-    return (item,)
+    earlier = groups[0].items if groups[0].kind == "and" else (first,)
+    return replace(first, value=_Group("and", (*earlier, second)))
 
 
 def _is_braced(tokens: list[str]) -> bool:
     """Whether one pair of braces encloses all the tokens."""
-    if not tokens or tokens[0] not in ("{", r"\{"):
-        return False
     parts, _ = _split(tokens, ("}", r"\}"))
-    return parts == [tokens[:-1], []]
+    return parts == [tokens[:-1], []] and tokens[0] in ("{", r"\{")
 
 
 def _is_one_variable(tokens: list[str]) -> bool:
@@ -1349,14 +1353,8 @@ def _with_each_sign(tokens: list[str]) -> Iterator[list[str]]:
 
 # Comparison
 
-_TRUTH_VALUES = {"yes": "true", "no": "false"}
-_HEXADECIMAL = _re(r"(?P<prefix>0x)?(?P<digits>[0-9a-f]+)(?P<base>_\{?\(?16\)?\}?)?")
+_HEX_OR_RANGE = _re(r"0x[0-9a-f]+|[0-9a-f]{2,}_[{(]*16[)}]*|[0-9a-f]*[a-f]\d[0-9a-f]*|[\d.]+(?:-|to|\\sim)[\d.]+")
 _COUNTERS = "jklmnpqKMN"  # the letters that usually stand for whole numbers
-# A decimal with this many digits, and this many of them after the point, may be a fraction that was rounded.
-_ROUNDED_DIGITS = 10
-_ROUNDED_PLACES = 6
-_FLOAT_DIGITS = 17  # the most that a float prints
-_FLOAT_ERROR = Fraction(1, 2**51)  # relative, after a few operations
 
 
 def _same_text(answer: str, gold: str) -> bool:
@@ -1364,7 +1362,12 @@ def _same_text(answer: str, gold: str) -> bool:
     if not ours or not theirs:
         return False
 
-    # 1. Some answers are not formulas: options, words and hexadecimal digits.
+    # 1. Some answers are not formulas: words, hexadecimal digits, ranges, letters and options.
+    is_word = any(len(tokens) == 1 and isinstance(tokens[0], _Word) and len(tokens[0]) > 1 for tokens in (ours, theirs))
+    if (is_word or _HEX_OR_RANGE.fullmatch("".join(theirs).lower())) and _bare(ours) == _bare(theirs):
+        return True
+    if _letters(gold) and _letters(answer):
+        return _letters(answer) == _letters(gold)
     our_choice, their_choice = _choice(ours), _choice(theirs)
     if our_choice and their_choice:
         our_letter, ours = our_choice
@@ -1375,12 +1378,6 @@ def _same_text(answer: str, gold: str) -> bool:
             return True
     elif _JOINTS.isdisjoint(ours) != _JOINTS.isdisjoint(theirs):  # beside a list, 45,135 is a list too
         ours, theirs = _tokenize_as_list(answer), _tokenize_as_list(gold)
-    if _same_options(answer, gold) or _same_word(ours, theirs) or _same_word(theirs, ours):
-        return True
-    if _same_hexadecimal(ours, theirs):
-        return True
-    if _re(r"0x[0-9a-f]+").fullmatch("".join(theirs).lower()):  # as a product, it would equal 0
-        return False
 
     # 2. The rest agree by spelling or by value. A gold with many decimals may be a fraction that was rounded.
     if _spelling(ours) == _spelling(theirs) or _agree(ours, theirs):
@@ -1389,41 +1386,24 @@ def _same_text(answer: str, gold: str) -> bool:
     return unrounded != theirs and _agree(ours, unrounded)
 
 
-def _same_word(word: list[str], other: list[str]) -> bool:
-    r"""Whether `word` is one word, and `other` is its synonym, or its letters: outside \text, "Amy" is a product."""
-    if len(word) != 1 or not isinstance(word[0], _Word):
-        return False
-    if other == [_TRUTH_VALUES.get(word[0])]:
-        return True
-    letters = "".join(other)
-    return letters == word[0].title() and letters != word[0].upper()
+def _bare(tokens: list[str]) -> str:
+    """The plainest spelling, such as "true" for Yes, "2fa" for 0x02FA and "20-30" for 20 to 30."""
+    text = _re(r"(?<=\d)(?:to|\\sim)(?=\d)").sub("-", "".join(tokens).lower())
+    if hexadecimal := _re(r"(?:0x)?0*([0-9a-f]+)(?:_[{(]*16[)}]*)?").fullmatch(text):
+        return hexadecimal[1]
+    return {"yes": "true", "no": "false"}.get(text, text)
 
 
-def _same_options(answer: str, gold: str) -> bool:
-    """Whether both choose the same several options, as "B, D" and "BD" do."""
-    options = _options(gold)
-    return bool(options) and options == _options(answer)
-
-
-def _options(text: str) -> list[str]:
-    """The letters of a list of options, in order. Letters with nothing between them must be in order already."""
-    text = _re(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[ ,]|[{}$\s]|\.$").sub("", text)
+def _letters(text: str) -> str:
+    """The capitals of "HHT" or "C, A, B", if the text is nothing else. Options such as "D and B" are put in order."""
+    text = _re(r"\\(?:text[a-z]*|mathrm|mathbf)\b|\\[ ,]|[{}$\s]|\.$").sub("", text)
     text = _re(r"\(([A-H])\)").sub(r"\1", text)
-    letters = _re("[A-H]").findall(text)
-    is_list = _re(r"[A-H](?:(?:,?and|[,，、])[A-H])+").fullmatch(text)
-    is_run = len(text) > 1 and list(text) == sorted(set(letters))
-    return sorted(letters) if is_list or is_run else []
-
-
-def _same_hexadecimal(ours: list[str], theirs: list[str]) -> bool:
-    """Whether the gold is plainly hexadecimal, as 0x2fa, 2FA_{16} and 2f4 are, and the answer has the same digits."""
-    answer = _HEXADECIMAL.fullmatch("".join(ours).lower())
-    gold = _HEXADECIMAL.fullmatch("".join(theirs).lower())
-    if not answer or not gold:
-        return False
-    digits = gold["digits"]
-    is_hexadecimal = gold["prefix"] or (gold["base"] and len(digits) > 1) or _re(r"[a-f][0-9]").search(digits)
-    return bool(is_hexadecimal) and answer["digits"].lstrip("0") == digits.lstrip("0")
+    letters = "".join(_re("[A-Z]").findall(text))
+    if not _re(r"[A-Z](?:(?:,?and|[,，、])[A-Z])+").fullmatch(text):
+        return letters if letters == text and len(letters) > 1 else ""
+    options = "".join(sorted(set(letters) & set("ABCDEFGH")))
+    is_sequence = len(options) < len(letters) or (len(options) > 2 and "ABCDEFGH".startswith(options))
+    return letters if is_sequence else options
 
 
 def _unrounded(token: str) -> str:
@@ -1432,14 +1412,14 @@ def _unrounded(token: str) -> str:
         return token
     _, digits, exponent = Decimal(token).as_tuple()
     places = -int(exponent)
-    if len(digits) < _ROUNDED_DIGITS or places < _ROUNDED_PLACES:
+    if len(digits) < 10 or places < 6:  # a shorter decimal may be meant exactly
         return token
     value = Fraction(token)
     tolerance = Fraction(1, 10**places)
-    if len(digits) <= _FLOAT_DIGITS:
-        tolerance = max(tolerance, value * _FLOAT_ERROR)
+    if len(digits) <= 17:  # it may be a float, with the error of a few operations
+        tolerance = max(tolerance, value / 2**51)
     # Some fraction with half as many digits below the line is near any decimal, so larger ones would prove nothing.
-    for denominator_digits in range(1, min(places // 2, _FLOAT_DIGITS) + 1):
+    for denominator_digits in range(1, min(places // 2, 17) + 1):
         fraction = value.limit_denominator(10**denominator_digits)
         if abs(fraction - value) < tolerance:
             return str(fraction)
@@ -1512,6 +1492,8 @@ def _same_item(answer: _Item, gold: _Item) -> bool:
     same_kind = answer.name and gold.name and answer.name.startswith(_LABEL) == gold.name.startswith(_LABEL)
     if is_equation or (same_kind and answer.name != gold.name):
         return _same_equation(answer, gold)
+    if answer.codes != gold.codes and (gold.codes or any(map(_DATE.fullmatch, answer.codes))):
+        return False
     return _equal(answer.value, gold.value) or _same_fraction(answer, gold) or _same_fraction(gold, answer)
 
 
@@ -1538,24 +1520,27 @@ def _same_fraction(item: _Item, other: _Item) -> bool:
     fraction = other.value
     if other.unit.money or other.unit.measure or not isinstance(fraction, _Number) or fraction.re.denominator == 1:
         return False
-    if item.unit.measure == "%":
-        return _equal(item.value, fraction * _Number(Fraction(100)))
-    if isinstance(item.value, _Group) and item.value.kind == ":" and len(item.value.items) == 2:
-        first, second = item.value.items
-        return bool(second) and _equal(first, fraction * _number(second))
-    return False
+    return _equal(_as_fraction(item), fraction)
+
+
+def _as_fraction(item: _Item) -> _Value:
+    """The value, with a percentage or a ratio as a fraction."""
+    match item.value:
+        case _Number() if item.unit.measure == "%":
+            return item.value / _Number(Fraction(100))
+        case _Group(":", (_Number() as first, _Number() as second)) if second:
+            return first / second
+    return item.value
 
 
 def _matched(answer: Sequence[Any], gold: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
     """Whether the two are the same in some order."""
     unmatched = list(answer)
     for item in gold:
-        for index, candidate in enumerate(unmatched):
-            if same(candidate, item):
-                del unmatched[index]
-                break
-        else:
+        index = next((index for index, candidate in enumerate(unmatched) if same(candidate, item)), None)
+        if index is None:
             return False
+        del unmatched[index]
     return not unmatched
 
 
@@ -1608,13 +1593,12 @@ def _in_order(items: list[_Item], names: str = "") -> list[_Item]:
 
 def _as_intervals(items: list[_Item]) -> list[_Item]:
     """If the items only exclude values, as x ≠ 4 does, the intervals that are left. Otherwise the items themselves."""
-    if len(items) != 1 or not items[0].condition:
+    if len(items) != 1 or not items[0].condition or not isinstance(group := items[0].value, _Group):
         return items
-    excluded = []
-    for condition in _conditions(items[0]):
-        if not isinstance(condition.value, _Group) or condition.value.kind != "≠":
-            return items
-        excluded.append(_number(condition.value.items[1]))
+    conditions = [item.value for item in group.items] if group.kind == "and" else [group]
+    if any(condition.kind != "≠" for condition in conditions):
+        return items
+    excluded = [_number(condition.items[1]) for condition in conditions]
     ends = ["-∞", *sorted(excluded, key=_Number.real), "∞"]
     return [replace(items[0], value=_Group("()", pair)) for pair in itertools.pairwise(ends)]
 
@@ -1654,47 +1638,34 @@ _KEY_DIGITS = Context(prec=30)  # fewer than equal irrationals share
 
 
 def _keys(answer: str, variables: dict[str, int]) -> set[Hashable]:
-    """Answers that are the same share a key: their bare spelling, their option, or the numbers in their value."""
+    """Answers that are the same share a key: their bare spelling, their letters, or the numbers in their value."""
     if len(answer) > _MAX_CHARS:
         return {answer.strip()}
     tokens = _tokenize(answer)
-    bare = _re(r"[{}]|^0x0*|^0+|_[{(]*16[)}]*$").sub("", "".join(tokens).lower())
-    keys: set[Hashable] = {_TRUTH_VALUES.get(bare, bare), "".join(_options(answer)).lower() or bare}
+    keys: set[Hashable] = {_bare(_spelling(tokens).split()), _letters(answer).lower() or answer}
     if choice := _choice(tokens):
         keys.add(choice[0].lower())
-    for variant in {tuple(tokens), tuple(_tokenize_as_list(answer)), tuple(map(_unrounded, tokens))}:
+    for variant in dict.fromkeys([tuple(tokens), tuple(_tokenize_as_list(answer)), tuple(map(_unrounded, tokens))]):
         with suppress(ValueError, ArithmeticError):
             items = _as_intervals(_first_reading(list(variant), variables))
-            keys.add(_numbers_in([_converted(item) if item.name.startswith(_EQUATION) else item for item in items]))
-            keys.add(_numbers_in([_converted(item) for item in items]))
+            if not any(item.name.startswith(_EQUATION) for item in items):
+                keys |= {_numbers_in(items), _numbers_in([_as_fraction(item) for item in items])}
+            # An equation is known by the difference of its sides, which is squared since they may be swapped.
+            keys.add(_numbers_in([item.difference * item.difference for item in items if item.difference]) or answer)
     return keys
 
 
 def _first_reading(tokens: list[str], variables: dict[str, int]) -> list[_Item]:
-    for counters in (_COUNTERS, ""):
-        calculator = _Calculator(variables, counters)
-        for point in range(len(_POINTS)):
-            if (items := _read_answer(tokens, calculator, point, domain=False)) is not None:
-                return items
+    for counters, point in itertools.product((_COUNTERS, ""), range(len(_POINTS))):
+        if (items := _read_answer(tokens, _Calculator(variables, counters), point, domain=False)) is not None:
+            return items
     raise ValueError("no value at any point")
-
-
-def _converted(item: _Item) -> _Value:
-    """The other value by which an item can be the same: 1/4 for 25% or 1:4, and an equation's difference."""
-    if item.unit.measure == "%":
-        return _number(item.value) / _Number(Fraction(100))
-    if isinstance(item.value, _Group) and item.value.kind == ":":
-        return _number(item.value.items[0]) / _number(item.value.items[1])
-    if item.difference is not None:
-        return item.difference * item.difference  # swapping the sides changes its sign
-    return item.value
 
 
 def _numbers_in(values: Sequence[_Value | _Item]) -> frozenset[Hashable]:
     found: set[Hashable] = set()
-    for value in values:
-        if isinstance(value, _Item):
-            value = value.value
+    for entry in values:
+        value = entry.value if isinstance(entry, _Item) else entry
         if isinstance(value, _Group):
             found |= _numbers_in(value.items)
         elif isinstance(value, _Number):

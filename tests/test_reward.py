@@ -218,6 +218,36 @@ def test_lenient_mode_pays_no_echo_or_hedge(response):
     assert not is_correct(response, "56", strict=False)
 
 
+@pytest.mark.parametrize(
+    "start, end",
+    [
+        ("<think>", "</think>"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<|channel|>commentary<|message|>", "<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>"),
+    ],
+)
+@pytest.mark.parametrize("strict", [True, False])
+def test_reasoning_is_not_the_answer(start, end, strict):
+    thought = r"Perhaps \boxed{5}. Answer: 5"
+    for opening in (start, ""):  # a template may have written the opening tag
+        for reply in ("Answer: 6", r"So \boxed{6}.", "Answer: 6<|return|>", "Answer: 6<turn|>"):
+            assert extract_answer(opening + thought + end + reply, strict) == "6"
+        assert extract_answer(opening + thought + end + "Done.", strict) == "5"
+        assert extract_answer(opening + thought + end + "Is it 6?", strict) is None
+    for length in range(len(end) - 1):  # the closing tag is missing or truncated
+        assert extract_answer(start + thought + end[:length], strict) is None
+    assert extract_answer(start + thought + end + r"\boxed{6}" + start + thought, strict) is None
+    assert extract_answer(start + thought + end + start + thought + end + "Answer: 6", strict) == "6"
+
+
+def test_gpt_oss_without_reasoning_or_without_special_tokens():
+    assert extract_answer(r"<|channel|>final<|message|>\boxed{6}") == "6"
+    assert extract_answer(r"analysisPerhaps \boxed{5}.assistantfinalAnswer: 6") == "6"
+    assert extract_answer(r"Perhaps \boxed{5}.<|end|><|start|>assistant") is None
+
+
 def test_a_numbered_heading_is_no_marker():
     assert extract_answer("#### 3. Add the parts") is None
 
