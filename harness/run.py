@@ -28,7 +28,7 @@ from harness.resume import model_to_load
 from harness.runfolder import RunFolder
 from harness.sets import load_sets, make_prompts
 from harness.settings import EVALUATION, check_method, check_settings
-from harness.signals import lasting_output, stop_requests
+from harness.signals import outlive_readers, stop_requests
 from model import Model
 from pretrained.decoder import is_fused, lora_layout
 from rollout import Group, sampling_from
@@ -48,7 +48,7 @@ class Run(ExitStack):
         self.state: dict[str, Any] = {}
         check_settings(settings)
         tune_allocator(settings["device"])
-        self.enter_context(lasting_output())
+        outlive_readers()
         self.ranks = self.enter_context(joined(settings["timeout_minutes"], settings["device"]))
         self._folder = self.enter_context(RunFolder(Path(settings["out_dir"])))
         self._done = 0  # the last whole step

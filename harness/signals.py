@@ -1,20 +1,28 @@
 """A run that is told to stop: SIGTERM, a hangup, or Ctrl-C."""
 
-import errno
 import os
+import select
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO, cast
+from contextlib import contextmanager, suppress
+from functools import cache
 
 from engine.ranks import under_torchrun
 
-_STOPPING = b"\nstopping after this step (Ctrl-C again to stop now, without saving)\n"
+_STOPPING = b"\nsaving and stopping (Ctrl-C again to stop now, without saving)\n"
+_OUTPUTS = (1, 2)  # the descriptors of stdout and stderr
+
+_requested = False  # a signal has asked this process to stop
+_may_interrupt = False  # what is running now can be abandoned
 
 
-_READER_IS_GONE = (errno.EIO, errno.EPIPE)  # the errors of a closed terminal, and of a closed pipe
+class Stopped(Exception):
+    """A signal has ended the work, at a point where the weights are those of a whole step."""
+
+
+class _Interrupted(BaseException):
+    """Raised by a signal's handler. `except Exception` does not catch it."""
 
 
 @contextmanager
@@ -23,10 +31,12 @@ def stop_requests(patient: bool = False, then: Callable[[], None] = lambda: None
 
     `then` is called on each request. A launcher is `patient`: it only collects the signals, and waits for its trainers.
     """
+    global _requested
     received: list[int] = []
     owner = os.getpid()
 
     def note(number: int, frame: object) -> None:
+        global _requested, _may_interrupt
         if os.getpid() != owner:  # a child that a custom reward forked must stay killable
             os._exit(128 + number)
         at_once = _is_second_ctrl_c(number, received)
@@ -35,9 +45,15 @@ def stop_requests(patient: bool = False, then: Callable[[], None] = lambda: None
             return
         if at_once:
             raise KeyboardInterrupt
-        with suppress(OSError):  # the terminal, or a pipe's reader, may be gone
+        _requested = True
+        for descriptor in _OUTPUTS:
+            _discard_if_unread(descriptor, wait=False)
+        with suppress(OSError):
             os.write(2, _STOPPING)  # print is not safe here, since the signal may have interrupted another print
         then()
+        if _may_interrupt:
+            _may_interrupt = False  # a second signal must not cut the cleaning up short
+            raise _Interrupted
 
     before = {number: signal.signal(number, note) for number in _stop_signals()}
     try:
@@ -45,6 +61,7 @@ def stop_requests(patient: bool = False, then: Callable[[], None] = lambda: None
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        _requested = False
 
 
 def _stop_signals() -> list[signal.Signals]:
@@ -62,40 +79,31 @@ def _is_second_ctrl_c(number: int, earlier: list[int]) -> bool:
     return number == signal.SIGINT or (number == signal.SIGTERM and under_torchrun())
 
 
-class _LastingStream:
-    """Acts as the stream that it wraps, until nothing reads that any more. From then on it discards its text."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        with self._discarding_if_unread():
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with self._discarding_if_unread():
-            self._stream.flush()
-
-    @contextmanager
-    def _discarding_if_unread(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in _READER_IS_GONE:
-                raise
-            # Replacing the descriptor also serves child processes, and Python's last flush as it exits.
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-
-
 @contextmanager
-def lasting_output() -> Iterator[None]:
-    """Within this, printing does not fail because the terminal or a pipe's reader has gone."""
-    stdout = cast(TextIO, _LastingStream(sys.stdout))
-    stderr = cast(TextIO, _LastingStream(sys.stderr))
-    with redirect_stdout(stdout), redirect_stderr(stderr):
+def interruptible() -> Iterator[None]:
+    """A stop request ends this block with Stopped. The block must change no weight, and wait for no other rank."""
+    global _may_interrupt
+    try:
+        _may_interrupt = True
+        if _requested:
+            raise Stopped
         yield
+    except _Interrupted:
+        raise Stopped from None
+    finally:
+        _may_interrupt = False
+
+
+@cache
+def outlive_readers() -> None:
+    """From now on, output is discarded once its terminal or pipe has closed. Printing would otherwise end the run."""
+    for descriptor in _OUTPUTS:
+        threading.Thread(target=_discard_if_unread, args=(descriptor, True), daemon=True).start()
+
+
+def _discard_if_unread(descriptor: int, wait: bool) -> None:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLHUP)
+    for _, events in poll.poll(None if wait else 0):
+        if events & (select.POLLHUP | select.POLLERR):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
