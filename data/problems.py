@@ -33,6 +33,9 @@ _NAMED = {  # the data set on the hub, and the file in it
 }
 
 _LINES_SHOWN = 6
+_SOURCES_SHOWN = 3
+
+Benchmarks = dict[str, list[Problem]]  # by name
 
 _Key = tuple[str, str, str]  # what makes a row distinct: its question, the text around that, and its other cells
 
@@ -137,6 +140,14 @@ def dataset_name(spec: str) -> str:
     if _is_named(spec):
         return split_revision(spec)[0]
     return Path(spec.removesuffix(".gz")).stem
+
+
+def some_sources(problems: list[Problem]) -> str:
+    """Where the first few of these problems stand, for a message."""
+    sources = [problem.source for problem in problems[:_SOURCES_SHOWN]]
+    if len(problems) > _SOURCES_SHOWN:
+        sources.append("...")
+    return ", ".join(sources)
 
 
 def _is_built_in(spec: str) -> bool:

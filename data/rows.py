@@ -606,3 +606,6 @@ class FirstRelease(SecondRelease):
         if self.need_answer and isinstance(cell, list) and len(cell) == 1:
             cell = cell[0]
         return Reading(question.strip(), single_gold(column, cell, self.need_answer), history)
+
+
+READERS = (FirstRelease, SecondRelease, RowReader)  # a run stores an index into these
