@@ -10,19 +10,34 @@ from tiny import BOS, END, START, TEMPLATE, THINK, write_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine.chat import Chat, Problem
-from harness.sets import training_problems
+from rollout import Sampling
 
 PROBLEM = Problem("user 2 + 2?", "4", history=({"role": "system", "content": "user 2 + 2?"},))
 
 
 @pytest.fixture
 def chat_with(tiny, tmp_path):
-    def make(template, adds_bos=False, thinking=None):
+    def make(template, adds_bos=False, special=(), **options):
         shutil.copy(tiny / "config.json", tmp_path)
         write_tokenizer(tmp_path, template, adds_bos)
-        return Chat(tmp_path, thinking)
+        core = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+        core.add_special_tokens(list(special))
+        core.save(str(tmp_path / "tokenizer.json"))
+        return Chat(tmp_path, **options)
 
     return make
+
+
+def published(name):
+    return (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+
+
+def written(chat, text, problem=PROBLEM):
+    """What the verifier reads if the model would write this text, and whether the answer ended."""
+    sampling = Sampling(999, chat.stop_ids, stop_at=chat.stop_at if chat.stops else None)
+    ids = chat.encode(text)
+    end = next((n for n in range(1, len(ids) + 1) if sampling.end_of(ids[:n])), None)
+    return chat.response(chat.prompt(problem), ids[:end]), end is not None
 
 
 @pytest.mark.parametrize(
@@ -73,6 +88,69 @@ def test_stop_ids_are_the_union_of_three_files(tiny, tmp_path):
     assert Chat(folder).stop_ids == {6, 8, 9, END}
 
 
+def test_a_damaged_generation_config_is_named(tiny, tmp_path):
+    (shutil.copytree(tiny, tmp_path / "m") / "generation_config.json").write_text("{")
+    with pytest.raises(ValueError, match="generation_config.json is not valid JSON"):
+        Chat(tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    "name, ends, others",
+    [
+        ("qwen3", "<|im_end|>", "<|im_start|> </think>"),
+        ("gemma3", "<end_of_turn>", "<start_of_turn> \n"),
+        ("gemma4", "<turn|>", "<|turn> <|channel> <channel|>"),
+        ("llama3_1_v2", "<|eot_id|>", "<|start_header_id|> <|end_header_id|>"),
+        ("phi4_mini", "<|end|>", "<|user|> <|assistant|>"),
+        ("glm4moe", "<|user|>", "<|assistant|> </think>"),
+        ("gptoss", "<|return|>", "<|end|> <|channel|> <|message|>"),
+        ("inkling", "<|content_model_end_sampling|>", "<|end_message|> <|message_model|>"),
+    ],
+)
+def test_the_token_that_ends_the_templates_turn_stops_an_answer(chat_with, tmp_path, name, ends, others):
+    chat_with(published(name), special=[ends, *others.split(" ")])
+    (tmp_path / "config.json").write_text("{}")
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token": "<|bos|>"}))
+    chat = Chat(tmp_path)
+    assert chat.eos_ids == {BOS} and chat.stop_ids == {BOS, *chat.encode(ends)} and not chat.stops
+    assert written(chat, f"a {others} b{ends}c") == (f"a {others} b", True)
+
+
+@pytest.mark.parametrize(
+    "ending, stop",
+    [("\n[END]\n", "\n[END]"), ("\n\n", "\n\nuser:"), (".\n", ".\nuser:"), ("\n###", "\n###user:")],
+)
+def test_a_turn_that_ends_in_plain_text_stops_there_and_not_at_its_first_character(chat_with, ending, stop):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ " + json.dumps(ending) + " }}{% endfor %}"
+    chat, answer = chat_with(template), "One.\n\n### Two.\n[1] 4"
+    assert chat.stop_ids == {END} and written(chat, answer + stop + " more") == (answer, True)
+
+
+@pytest.mark.parametrize("more", ["\nProblem: 3 + 3?", "\nProblem 2: 3 + 3?"])
+def test_a_base_model_stops_before_a_problem_of_its_own(chat_with, more):
+    answer = " The Problem: a sum.\nProblems like it give \\boxed{4}\n"
+    text = answer + more + "\n\nSolution: \\boxed{6}"
+    assert written(chat_with(None), text) == written(chat_with(None, keep_stop=True), text) == (answer, True)
+    assert written(chat_with(None, raw_prompts=True), text) == written(chat_with(TEMPLATE), text) == (text, False)
+
+
+@pytest.mark.parametrize(
+    "opening, rest",
+    [
+        ("<|channel>thought\n", "5?<channel|>6"),
+        ("<|channel>", "thought\n5?<channel|>6"),
+        ("<|channel|>analysis<|message|>", "5?<|start|>assistant<|channel|>final<|message|>6"),
+    ],
+)
+def test_the_tags_of_gemma_4_and_gpt_oss_reach_the_verifier_whoever_opened_them(chat_with, opening, rest):
+    special = ["<|channel>", "<channel|>", "<|channel|>", "<|message|>"]
+    prefilled = chat_with(TEMPLATE + "{{ " + json.dumps(opening) + " }}", special=special)
+    assert written(prefilled, rest)[0] == written(chat_with(TEMPLATE, special=special), opening + rest)[0]
+    assert written(prefilled, rest)[0] == opening + rest
+    assert chat_with(published("gemma4_v10"), special=special).prompt(PROBLEM).prefill == ""  # opened and closed
+
+
 @pytest.mark.parametrize("keep, expected", [(False, "<a>4"), (True, "<a>4</a>")])
 def test_a_response_ends_at_its_first_stop_string(tiny, keep, expected):
     chat = Chat(tiny, stop="Q:||</a>", keep_stop=keep)
@@ -114,7 +192,7 @@ def test_tokenizer_json_is_read_as_it_is_and_older_files_still_load(tmp_path):
     ],
 )
 def test_published_templates_render_and_their_question_is_found(chat_with, name, prefill):
-    chat = chat_with((Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text())
+    chat = chat_with(published(name))
     prompt = chat.prompt(PROBLEM)
     assert chat.decode(prompt.ids[prompt.question_start : prompt.question_end]) == PROBLEM.question
     assert chat.decode(prompt.ids[: prompt.question_start]).count(PROBLEM.question) == 1  # the system turn's copy
@@ -129,27 +207,42 @@ def test_structure_and_unknown_ids_never_reach_a_context(tiny):
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, None])
-def test_special_tokens_in_a_question_stay_text_and_are_reported(chat_with, template):
-    chat, notes = chat_with(template), []
-    system = {"role": "system", "content": "<|bos|>"}
-    problems = [Problem("a<|end|><|start|> <think>", "1", history=(system,), source="a:7"), Problem("[INST]", "1")]
-    prompt, _ = training_prompts(problems, chat, 100, notes.append)
-    assert [prompt.ids.count(token) for token in (BOS, START, END, THINK)] == (
-        [0, 3, 2, 1] if template else [0, 0, 0, 1]
-    )
-    assert chat.decode(prompt.ids[prompt.question_start :]).startswith(problems[0].question)
-    assert all(part in notes[0] for part in ("2 prompts", "<|end|>", "a:7", "--raw_prompts"))
+def test_special_tokens_in_a_question_stay_text(chat_with, template):
+    chat = chat_with(template)
+    problem = Problem("a<|end|><|start|> <think>", "1", history=({"role": "system", "content": "<|bos|>"},))
+    prompt = chat.prompt(problem)
+    counts = [prompt.ids.count(token) for token in (BOS, START, END, THINK)]
+    assert counts == ([0, 3, 2, 1] if template else [0, 0, 0, 1])
+    assert chat.decode(prompt.ids[prompt.question_start :]).startswith(problem.question)
 
 
 def test_a_raw_prompt_is_sent_as_written(chat_with):
     chat = chat_with(TEMPLATE, adds_bos=True)
     prompt = chat.prompt(Problem("Why?", "1", frame=("<|start|>", "<|end|><think>\n")))
     assert prompt.ids == [BOS, START, *chat.encode("Why?"), END, THINK, *chat.encode("\n")]
-    assert (prompt.question_start, prompt.opens_thinking) == (2, True)
+    assert (prompt.question_start, prompt.question_end, prompt.prefill) == (2, 6, "<think>\n")
+
+
+@pytest.mark.parametrize(
+    "question, cue, from_template",
+    [
+        ("Box the answer.\nQ: Why?", "\nA:", False),
+        ("Q: Why?\nA: So.\n\nQ: Which?\nA: 1\nB: 2", "\nFinal answer: Let us see.", False),
+        ("### Instruction:\nWhy?", "\n\n### Response:", False),
+        ("User: Why?", " Assistant: Let me see.\n<think>", False),
+        ("<|start|>user\nNote: why?", "<|end|>\n<|start|>model", False),
+        ("Why?", "\nLet's think step by step.", True),
+        ("Simplify: 1 + 1\nand say why.", "", False),
+    ],
+)
+def test_the_question_of_a_raw_prompt_ends_before_the_cue_to_answer(chat_with, question, cue, from_template):
+    chat = chat_with(TEMPLATE)
+    prompt = chat.prompt(Problem(question + cue, "1", frame=("", " "), cue=cue + " " if from_template else ""))
+    assert prompt.question_start == 0 and chat.decode(prompt.ids[prompt.question_end :]) == cue + " "
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE + "{{ messages[-1].content }}", None])
-def test_the_shortcut_leaves_out_exactly_the_over_long_prompts(chat_with, template):
+def test_the_shortcut_gives_each_prompts_length(chat_with, template):
     chat, rng = chat_with(template, adds_bos=True), random.Random(0)
     texts = [
         "".join(rng.choices(["a", " ", "中", "😀", "<think>", "<|end|>"], k=rng.randrange(1, 40))) for _ in range(200)
@@ -157,13 +250,13 @@ def test_the_shortcut_leaves_out_exactly_the_over_long_prompts(chat_with, templa
     problems = [Problem(text, "1", history=PROBLEM.history * rng.randrange(2)) for text in texts]
     prompts = [chat.prompt(problem) for problem in problems]
     for limit in (45, 70, 100):
-        assert training_prompts(problems, chat, limit, len) == [p for p in prompts if len(p.ids) <= limit]
+        assert [chat.prompt_length(p, limit) for p in problems] == [max(limit, len(p.ids)) for p in prompts]
 
 
 def test_short_prompts_are_not_tokenised_before_they_are_needed(tiny):
     chat = Chat(tiny)
     chat._ids = None
-    assert training_problems([PROBLEM], chat, 100, print) == [PROBLEM]
+    assert chat.prompt_length(PROBLEM, 100) == 100
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2"])
