@@ -10,13 +10,16 @@ import ast
 import difflib
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 _PRESETS = Path(__file__).parent / "config"
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+_NONE = ("auto", "none")  # how an optional setting spells None
 
 
 class Settings(dict[str, Any]):
@@ -92,7 +95,7 @@ def _expand_home(text: str) -> str:
 
 
 def _convert(name: str, kind: Any, value: Any) -> Any:
-    """A flag's text or a preset's literal, as the declared type. An optional setting spells None as `auto`."""
+    """A flag's text or a preset's literal, as the declared type."""
     text = str(value)
     options = get_args(kind)
     if get_origin(kind) is Literal:
@@ -100,7 +103,7 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
         if text in options:
             return text
     elif type(None) in options:
-        if text.lower() in ("auto", "none"):
+        if text.lower() in _NONE:
             return None
         return _convert(name, options[0], value)
     elif kind is bool:
@@ -179,19 +182,26 @@ def _parser(script: dict[str, Any], settings: dict[str, _Setting]) -> _Parser:
     for name, (kind, comment) in settings.items():
         default = "auto" if script[name] is None else repr(script[name])
         help_text = f"{comment} (default: {default})".replace("%", "%%")  # argparse reads it as a format string
-        options: dict[str, Any] = {"metavar": "X"}
-        if get_origin(kind) is Literal:
-            options["metavar"] = "|".join(get_args(kind))
-        if kind is bool:  # a bare --flag means true
-            options |= {"nargs": "?", "const": "true"}
-        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=help_text, **options)
+        metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else "X"
+        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=help_text, metavar=metavar)
     return parser
+
+
+def _with_bare_flags_true(argv: Sequence[str], settings: dict[str, _Setting]) -> list[str]:
+    """A boolean --flag means true, unless a value follows. argparse would take a preset for that value."""
+    booleans = {f"--{name}" for name, setting in settings.items() if setting.kind in (bool, bool | None)}
+    words = []
+    for word, following in zip_longest(argv, argv[1:], fillvalue=""):
+        is_bare = word in booleans and following.lower() not in (*BOOLEANS, *_NONE)
+        words.append(f"{word}=true" if is_bare else word)
+    return words
 
 
 def parse(script: dict[str, Any], argv: Sequence[str] | None = None) -> dict[str, Any]:
     """The settings that the command line changes."""
     settings = _declared(script)
-    arguments, unparsed = _parser(script, settings).parse_known_args(argv)
+    words = _with_bare_flags_true(sys.argv[1:] if argv is None else argv, settings)
+    arguments, unparsed = _parser(script, settings).parse_known_args(words)
     flags = vars(arguments)
     presets = flags.pop("presets") + unparsed  # argparse leaves unparsed the presets that follow a flag
     for word in presets:
@@ -208,19 +218,24 @@ def parse(script: dict[str, Any], argv: Sequence[str] | None = None) -> dict[str
     return {name: _convert(name, settings[name].kind, value) for name, value in values.items()}
 
 
+def defaults(script: dict[str, Any]) -> dict[str, Any]:
+    return {name: script[name] for name in _declared(script)}
+
+
 @contextmanager
 def applied(script: dict[str, Any], values: dict[str, Any]) -> Iterator[Settings]:
     """Set a script's globals for one run, and yield all its settings. The defaults return afterwards."""
-    defaults = {name: script[name] for name in _declared(script)}
+    before = defaults(script)
     script.update(values)
     try:
-        yield Settings(**defaults | values)
+        yield Settings(**before | values)
     finally:
-        script.update(defaults)
+        script.update(before)
 
 
-def require(settings: dict[str, Any], names: str, holds: Callable[[Any], bool], expected: str) -> None:
+def require(settings: Settings, names: str, holds: Callable[[Any], bool], expected: str) -> None:
     """Refuse the first of these space-separated settings for which `holds` is false. None always passes."""
     for name in names.split():
-        if settings[name] is not None and not holds(settings[name]):
-            raise InputError(f"--{name} must be {expected}, not {settings[name]!r}")
+        value = getattr(settings, name)
+        if value is not None and not holds(value):
+            raise InputError(f"--{name} must be {expected}, not {value!r}")

@@ -1,6 +1,6 @@
-"""The figures: a run's curves.png, and those of compare.py and the study."""
+"""The figures: the panels of one run's metrics, and the curves of several arms. matplotlib is an extra."""
 
-import importlib.util
+import importlib
 import math
 import re
 import textwrap
@@ -51,10 +51,17 @@ _WINDOWS = 25  # a moving average spans a 25th of the curve, and at least five p
 Point = tuple[float, float, float, float]  # step, minutes, mean, half-width of the band
 
 
+def require_matplotlib() -> None:
+    try:
+        importlib.import_module("matplotlib.figure")
+    except ImportError as error:
+        raise InputError(f"the plots need `pip install matplotlib`: {error}") from None
+
+
 @contextmanager
 def panel_grid(path: Path, rows: int, columns: int, inches: tuple[float, float] = (4.8, 3.4)) -> Iterator[list[Any]]:
     """Yield matplotlib's axes row by row, each of this width and height, and then save them as a PNG."""
-    from matplotlib import rc_context  # an extra
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     width, height = inches
@@ -69,11 +76,26 @@ def drawn_by_us(path: Path) -> bool:
         return f"tEXtAuthor\0{_AUTHOR}".encode() in file.read(_HEADER_BYTES)
 
 
-def panels_of(rows: list[dict[str, Any]]) -> dict[str, list[str]]:
+# One run
+
+
+def draw_curves(rows: list[dict[str, Any]], path: Path) -> None:
+    """`rows` are the lines of metrics.jsonl."""
+    panels = _panels_of(rows)
+    grid_rows = max(1, math.ceil(len(panels) / _COLUMNS))
+    with panel_grid(path, grid_rows, _COLUMNS, _PANEL_INCHES) as grid:
+        _set_margins(grid[0].figure)
+        for axes, (title, names) in zip(grid, panels.items(), strict=False):
+            _draw_panel(axes, title, names, rows)
+        for axes in grid[len(panels) :]:
+            axes.remove()
+
+
+def _panels_of(rows: list[dict[str, Any]]) -> dict[str, list[str]]:
     """The title of each panel that has something to show, and the names of its metrics."""
     logged: set[str] = set()
     for row in rows:
-        logged.update(name for name, value in row.items() if value is not None)
+        logged.update(name for name, value in row.items() if isinstance(value, int | float))
 
     panels = {}
     for title, pattern in PANELS.items():
@@ -85,18 +107,6 @@ def panels_of(rows: list[dict[str, Any]]) -> dict[str, list[str]]:
     for name in custom[:_MAX_CUSTOM_PANELS]:
         panels[name] = [name]
     return panels
-
-
-def draw_curves(rows: list[dict[str, Any]], path: Path) -> None:
-    """`rows` are the lines of metrics.jsonl."""
-    panels = panels_of(rows)
-    grid_rows = max(1, math.ceil(len(panels) / _COLUMNS))
-    with panel_grid(path, grid_rows, _COLUMNS, _PANEL_INCHES) as grid:
-        _set_margins(grid[0].figure)
-        for axes, (title, names) in zip(grid, panels.items(), strict=False):
-            _draw_panel(axes, title, names, rows)
-        for axes in grid[len(panels) :]:
-            axes.remove()
 
 
 def _set_margins(figure: Any) -> None:
@@ -131,50 +141,49 @@ def _draw_panel(axes: Any, title: str, names: list[str], rows: list[dict[str, An
 
 
 def _plot_metric(axes: Any, rows: list[dict[str, Any]], name: str) -> None:
-    logged = [row for row in rows if row.get(name) is not None]
+    logged = [row for row in rows if isinstance(row.get(name), int | float)]
     steps = np.array([row["step"] for row in logged])
     values = np.array([row[name] for row in logged], dtype=float)
     if len(values) <= _FEW_POINTS or name.startswith("eval/"):
         axes.plot(steps, values, marker="o", markersize=3, label=name.removesuffix("/pass@1"))
         return
-    (line,) = axes.plot(steps, moving_average(values), linewidth=1.8, zorder=3, label=name)
+    (line,) = axes.plot(steps, _moving_average(values), linewidth=1.8, zorder=3, label=name)
     axes.plot(steps, values, color=line.get_color(), alpha=0.25, linewidth=0.8)
 
 
-def moving_average(values: np.ndarray) -> np.ndarray:
+def _moving_average(values: np.ndarray) -> np.ndarray:
     """Centred, so that it does not lag. Near the ends it averages the points that exist."""
     reach = max(2, len(values) // (2 * _WINDOWS))
     window = np.ones(2 * reach + 1)
     return np.convolve(values, window, "same") / np.convolve(np.ones_like(values), window, "same")
 
 
-def require_matplotlib() -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("the plots need a package that is missing: pip install matplotlib")
-
-
-def _bands(panel: Any, arms: Mapping[str, Sequence[Point]], metric: str, by_time: bool = False) -> None:
-    for arm, points in arms.items():
-        steps, minutes, mean, half_width = np.array(points).reshape(-1, 4).T
-        x = minutes if by_time else steps
-        (line,) = panel.plot(x, mean, ".-", label=arm)
-        panel.fill_between(x, mean - half_width, mean + half_width, color=line.get_color(), alpha=0.15, linewidth=0)
-    panel.set(xlabel="minutes of training" if by_time else "step", ylabel=metric)
+# Several arms
 
 
 def curves(arms: Mapping[str, Sequence[Point]], metric: str, path: Path) -> None:
     """One metric, against steps and against time."""
     with panel_grid(path, 1, 2) as (against_steps, against_time):
-        _bands(against_steps, arms, metric)
-        _bands(against_time, arms, metric, by_time=True)
+        draw_bands(against_steps, arms, metric)
+        draw_bands(against_time, arms, metric, by_time=True)
         against_steps.legend()
+
+
+def draw_bands(axes: Any, arms: Mapping[str, Sequence[Point]], metric: str, by_time: bool = False) -> None:
+    """Each arm's mean, inside the band of its interval."""
+    for arm, points in arms.items():
+        steps, minutes, mean, half_width = np.array(points).reshape(-1, 4).T
+        x = minutes if by_time else steps
+        (line,) = axes.plot(x, mean, ".-", label=arm)
+        axes.fill_between(x, mean - half_width, mean + half_width, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.set(xlabel="minutes of training" if by_time else "step", ylabel=metric)
 
 
 def courses(metrics: Mapping[str, Mapping[str, Sequence[Point]]], path: Path) -> None:
     """Several metrics against steps."""
     with panel_grid(path, 1, len(metrics)) as panels:
         for panel, (metric, arms) in zip(panels, metrics.items(), strict=True):
-            _bands(panel, arms, metric)
+            draw_bands(panel, arms, metric)
         panels[0].legend()
 
 

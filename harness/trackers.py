@@ -1,114 +1,135 @@
 """Views of a run while it trains: curves.png, TensorBoard, and Weights & Biases. The JSON logs remain the record."""
 
-import importlib.util
+import importlib
 import math
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from configurator import InputError
-from harness.files import atomic
+from configurator import InputError, Settings
+from harness.files import atomic, read_log
 from harness.plots import PANELS, draw_curves, drawn_by_us
 
 _DRAWING_SHARE = 0.02  # of a run's time, at most
 _FIRST_DRAWING_SECONDS = 1.0  # assumed until a drawing has been timed
+_SHORTEST_FENCE = 3  # of a code block in Markdown
+_WANDB_COLUMNS = ["step", "prompt", "gold", "text", "reward", "right", "advantage", "delta", "log_w", "length"]
 
-_SHORTEST_FENCE = 3
-
-_COLUMNS = ["step", "prompt", "gold", "text", "reward", "right", "advantage", "delta", "log_w", "length"]
-
-
-def _installed(package: str) -> bool:
-    spec = importlib.util.find_spec(package)
-    return spec is not None and spec.origin is not None  # a folder of that name imports too, as an empty package
+_Row = dict[str, Any]  # a line of metrics.jsonl or of samples.jsonl
 
 
-def require_tensorboard() -> None:
-    if not _installed("tensorboard"):
-        raise InputError("--tensorboard needs a package that is missing: pip install tensorboard")
+def require_packages(settings: Settings) -> None:
+    """Name a missing extra before the slow work. We import a submodule, since any folder named wandb/ imports too."""
+    for flag, package, submodule in (("tensorboard", "tensorboard", "summary"), ("wandb_project", "wandb", "sdk")):
+        try:
+            if getattr(settings, flag):
+                importlib.import_module(f"{package}.{submodule}")
+        except ImportError as error:
+            raise InputError(f"--{flag} needs `pip install {package}`: {error}") from None
 
 
-class Monitor(ExitStack):
-    """Made on rank 0, once the logs have been cut back to the steps before `first_step`."""
+class Trackers:
+    """Made on rank 0 from the run's config.json, once the logs have been cut back to the steps before `first_step`."""
 
-    def __init__(
-        self, folder: Path, first_step: int, read_metrics: Callable[[], list[dict[str, Any]]], tensorboard: bool
-    ) -> None:
-        super().__init__()
-        self._picture = folder / "curves.png"
-        self._read_metrics = read_metrics
-        self._drawing = os.environ.get("BICC_RCC_CURVES") != "0" and _installed("matplotlib")
-        self._postpone_drawing(_FIRST_DRAWING_SECONDS)
-        self.callback(self._draw)
+    def __init__(self, folder: Path, config: dict[str, Any], first_step: int) -> None:
+        self._folder = folder
+        self._drawing = os.environ.get("BICC_RCC_CURVES") != "0"
+        self._next_drawing = time.monotonic() + _FIRST_DRAWING_SECONDS / _DRAWING_SHARE
+        self._board = _Board(folder, first_step) if config["tensorboard"] else None
+        self._wandb = _start_wandb(folder, config) if config["wandb_project"] else None
 
-        self._board = None
-        if tensorboard:
-            self._board = Board(folder / "tensorboard", first_step, read_metrics())
-            self.callback(self._board.close)
+    def __enter__(self) -> Self:
+        return self
 
-    def log(self, metrics: dict[str, Any], samples: Sequence[dict[str, Any]] = ()) -> None:
+    def log(self, metrics: _Row, samples: Sequence[_Row] = ()) -> None:
         """Call this after metrics.jsonl has received a step's metrics, or an evaluation's scores."""
         if self._board:
             self._board.log(metrics, samples)
-        if time.monotonic() >= self._next_drawing:
-            start = time.monotonic()
+        if self._wandb:
+            self._wandb.log(_numbers(metrics) | _wandb_table(samples))
+        start = time.monotonic()
+        if start >= self._next_drawing:
             self._draw()
-            self._postpone_drawing(time.monotonic() - start)
+            end = time.monotonic()
+            self._next_drawing = end + (end - start) / _DRAWING_SHARE
 
-    def _postpone_drawing(self, seconds_spent: float) -> None:
-        self._next_drawing = time.monotonic() + seconds_spent / _DRAWING_SHARE
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if self._wandb:
+            self._wandb.finish(exit_code=0 if error is None else 1)
+        self._draw()
 
     def _draw(self) -> None:
         if not self._drawing:
             return
+        picture = self._folder / "curves.png"
         try:
-            if self._picture.exists() and not drawn_by_us(self._picture):
+            if picture.exists() and not drawn_by_us(picture):
                 raise FileExistsError("a file that is not ours has that name")
-            if rows := self._read_metrics():
-                with atomic(self._picture) as partial:
+            if rows := read_log(self._folder / "metrics.jsonl"):
+                with atomic(picture) as partial:
                     draw_curves(rows, partial)
+        except ModuleNotFoundError:  # whoever has not installed matplotlib has not asked for a picture
+            self._drawing = False
         except Exception as error:  # no picture is worth stopping a run for
-            print(f"warning: {self._picture} will not be drawn: {error}", flush=True)
+            print(f"warning: {picture} will not be drawn: {error}", flush=True)
             self._drawing = False
 
 
-class Board:
-    def __init__(self, folder: Path, first_step: int, earlier_metrics: Sequence[dict[str, Any]]) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # an extra
+def _numbers(metrics: _Row) -> dict[str, float]:
+    """What a chart can show: no text, such as a grader's name, and nothing that is not finite."""
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float) and math.isfinite(value)}
 
-        is_new = not any(folder.glob("events.*"))
-        # purge_step hides what an earlier start logged after its last checkpoint, since those steps are repeated.
-        self._writer = SummaryWriter(str(folder), purge_step=first_step)
-        self._add_overview()
-        if is_new:  # the run may have begun without --tensorboard
-            for metrics in earlier_metrics:
-                self._add_scalars(metrics)
 
-    def log(self, metrics: dict[str, Any], samples: Sequence[dict[str, Any]]) -> None:
-        self._add_scalars(metrics)
-        for index, group in enumerate(samples):
-            self._writer.add_text(f"samples/group{index}", group_markdown(group), metrics["step"])
-        self._writer.flush()
+# TensorBoard
 
-    def close(self) -> None:
-        self._writer.close()
 
-    def _add_overview(self) -> None:
-        """The panels of curves.png on one page, since the usual pages give almost every metric a section of its own."""
+class _Board:
+    """One file of events. SummaryWriter would write it from a thread, whose errors cannot be caught."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from torch.utils.tensorboard.summary import custom_scalars
+
+        is_new = not any(folder.glob("tensorboard/events.*"))
+        self._file = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._failed = False
+        self._write(first_step, file_version="brain.Event:2")
+        # This hides what an earlier start logged after its last checkpoint, since those steps are repeated.
+        self._write(first_step, session_log=SessionLog(status=SessionLog.START))
+        # The panels of curves.png on one page, since the usual pages give almost every metric a section of its own.
         charts = {title: ["Multiline", [f"^({pattern})$"]] for title, pattern in PANELS.items()}
-        self._writer.add_custom_scalars({"Overview": charts})
+        self._write(0, summary=custom_scalars({"Overview": charts}))
+        if is_new:  # the run may have begun without --tensorboard
+            for metrics in read_log(folder / "metrics.jsonl"):
+                self.log(metrics, [])
 
-    def _add_scalars(self, metrics: dict[str, Any]) -> None:
-        for name, value in metrics.items():
-            if name != "step" and value is not None and math.isfinite(value):
-                self._writer.add_scalar(name, value, metrics["step"])
+    def log(self, metrics: _Row, samples: Sequence[_Row]) -> None:
+        from torch.utils.tensorboard.summary import Summary, text
+
+        values = [Summary.Value(tag=name, simple_value=x) for name, x in _numbers(metrics).items() if name != "step"]
+        for index, group in enumerate(samples):
+            values += text(f"samples/group{index}", _group_markdown(group)).value
+        self._write(metrics["step"], summary=Summary(value=values))
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        if self._failed:  # nothing can be read after half an event
+            return
+        try:
+            self._file.parent.mkdir(exist_ok=True)
+            with self._file.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+        except OSError as error:
+            print(f"warning: {self._file.parent} gets no more steps: {error.strerror}", flush=True)
+            self._failed = True
 
 
-def group_markdown(group: dict[str, Any]) -> str:
+def _group_markdown(group: _Row) -> str:
     """One line of samples.jsonl, for TensorBoard's text page."""
     paragraphs = ["**Prompt**", _verbatim(group["prompt"]), "**Gold**", _verbatim(str(group["gold"]))]
     for number, answer in enumerate(group["answers"], start=1):
@@ -132,50 +153,45 @@ def _verbatim(text: str) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
-class WandbLog:
-    def __init__(self, folder: Path, run_id: str, settings: dict[str, Any]) -> None:
-        import wandb
-
-        project = settings["wandb_project"]
-        try:
-            self._run = wandb.init(
-                project=project, name=folder.name, id=run_id, resume="allow", dir=folder, config=settings
-            )
-        except wandb.Error as error:
-            raise InputError(f"--wandb_project: {error}") from None
-        self._run.define_metric("*", step_metric="step")  # wandb's own step cannot go back, as a resume does
-
-    def log(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-        import wandb
-
-        table = []
-        for group in samples:
-            for answer in group["answers"]:
-                row = group | answer
-                table.append([row.get(name) for name in _COLUMNS])
-        if table:
-            metrics = metrics | {"samples": wandb.Table(columns=_COLUMNS, data=table)}
-        self._run.log(metrics)
-
-    def __enter__(self) -> "WandbLog":
-        return self
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self._run.finish(exit_code=_exit_code(error))
+# Weights & Biases
 
 
-def _exit_code(error: BaseException | None) -> int:
-    """The code with which this error ends Python."""
-    if error is None:
-        return 0
-    if isinstance(error, KeyboardInterrupt):
-        return 130
-    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-        return error.code or 0
-    return 1
+def _start_wandb(folder: Path, config: dict[str, Any]) -> Any:
+    import wandb
+
+    project = config["wandb_project"]
+    try:
+        run = wandb.init(
+            project=project, name=folder.name, id=config["run_id"], resume="allow", dir=folder, config=config
+        )
+    except wandb.Error as error:
+        raise InputError(f"--wandb_project: {error}") from None
+    run.define_metric("*", step_metric="step")  # wandb's own step cannot go back, as a resume does
+    return run
+
+
+def _wandb_table(samples: Sequence[_Row]) -> dict[str, Any]:
+    import wandb
+
+    answers = [group | answer for group in samples for answer in group["answers"]]
+    table = [[answer.get(name) for name in _WANDB_COLUMNS] for answer in answers]
+    return {"samples": wandb.Table(columns=_WANDB_COLUMNS, data=table)} if table else {}
+
+
+# Until their callers have switched to Trackers and require_packages
+
+
+def Monitor(folder: Path, first_step: int, read_metrics: Any, tensorboard: bool) -> Trackers:
+    return Trackers(folder, {"tensorboard": tensorboard, "wandb_project": ""}, first_step)
+
+
+def WandbLog(folder: Path, run_id: str, config: dict[str, Any]) -> Trackers:
+    return Trackers(folder, config | {"tensorboard": False, "run_id": run_id}, 0)
+
+
+def require_tensorboard() -> None:
+    require_packages(Settings(tensorboard=True, wandb_project=""))
 
 
 def require_wandb() -> None:
-    spec = importlib.util.find_spec("wandb")
-    if spec is None or spec.origin is None:  # a folder named wandb/ imports too, as an empty package
-        raise InputError("--wandb_project needs a package that is missing: pip install wandb")
+    require_packages(Settings(tensorboard=False, wandb_project="any"))

@@ -20,6 +20,16 @@ def test_flags_beat_presets_wherever_they_stand(tmp_path):
     assert values == dict(lr=3e-6, seed=3, bicc=False, rcc=False, clip_low=None, cuda_graphs=True)
 
 
+def test_a_bare_boolean_flag_leaves_the_preset_after_it():
+    preset = configurator.read_preset("gsm8k")
+    booleans = [name for name, (kind, _) in configurator._declared(vars(train)).items() if "bool" in str(kind)]
+    assert {"dry_run", "thinking"} < set(booleans)
+    for name in booleans:
+        assert parse(f"--{name}", "config/gsm8k.py") == preset | {name: True}
+    words = ["--bicc", "False", "--rcc", "true", "--thinking", "auto", "--strict=false", "--compile", "--kernels", "0"]
+    assert parse(*words) == dict(bicc=False, rcc=True, thinking=None, strict=False, compile=True, kernels=False)
+
+
 @pytest.mark.parametrize(
     "word, message",
     [

@@ -1,9 +1,11 @@
 import html
 import re
+import resource
 import shutil
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,10 +15,11 @@ from tensorboard.util.tensor_util import make_ndarray
 from tiny import flags, log
 
 import train
-from harness import plots as curves
-from harness import trackers as monitor
+from harness import plots, trackers
 from harness.plots import drawn_by_us
-from harness.trackers import group_markdown
+from harness.trackers import Trackers, _group_markdown
+
+PLAIN = {"run_id": "a1", "tensorboard": False, "wandb_project": ""}
 
 
 def read_board(out_dir):
@@ -43,7 +46,7 @@ def test_tensorboard_equals_the_log_after_a_resume_that_repeats_steps(tiny, tmp_
         assert board[name] == [(row["step"], pytest.approx(row[name])) for row in log(tmp_path) if name in row]
     assert [step for step, _ in board["eval/arithmetic/pass@1"]] == [0, 1, 2, 3]
     texts = board["samples/group0/text_summary"]
-    assert texts == [(group["step"], group_markdown(group).encode()) for group in log(tmp_path, "samples")[1:]]
+    assert texts == [(group["step"], _group_markdown(group).encode()) for group in log(tmp_path, "samples")[1:]]
 
 
 @pytest.mark.parametrize(
@@ -58,25 +61,77 @@ def test_tensorboard_equals_the_log_after_a_resume_that_repeats_steps(tiny, tmp_
 )
 def test_tensorboard_renders_model_text_as_it_is(text):
     answer = dict(text=text, right=None, reward=None, advantage=None, length=3, finished=False)
-    page = markdown_to_safe_html(group_markdown(dict(prompt=text, gold=text, answers=[answer])))
+    page = markdown_to_safe_html(_group_markdown(dict(prompt=text, gold=text, answers=[answer])))
     blocks = re.findall(r"<pre><code>(.*?)\n?</code></pre>", page, re.DOTALL)
     assert [html.unescape(block) for block in blocks] == [text.replace("\r", "\n")] * 3
     assert set(re.findall(r"<(\w+)", page)) == {"p", "strong", "pre", "code"}
     assert "no reward" in page and "wrong" not in page
 
 
-def test_a_missing_tensorboard_is_named_before_anything_is_written(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(SystemExit, match="pip install tensorboard"):
-        train.main(flags(tiny, tmp_path / "out", tensorboard=True))
+def without(package, monkeypatch):
+    """As if it were not installed, and the current folder held a folder of that name."""
+    for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, package, SimpleNamespace(__path__=[], __spec__=None))
+
+
+@pytest.mark.parametrize("package, flag", [("tensorboard", "tensorboard"), ("wandb", "wandb_project")])
+def test_a_missing_package_is_named_before_anything_is_written(tiny, tmp_path, monkeypatch, package, flag):
+    without(package, monkeypatch)
+    with pytest.raises(SystemExit, match=f"--{flag} needs `pip install {package}`"):
+        train.main(flags(tiny, tmp_path / "out", **{flag: "true"}))
     assert not any(tmp_path.iterdir())
+
+
+def test_without_matplotlib_a_run_says_nothing_and_a_comparison_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("BICC_RCC_CURVES", "1")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward": 1}\n')
+    with Trackers(tmp_path, PLAIN, 0):
+        pass
+    assert capsys.readouterr().out == "" and [path.name for path in tmp_path.iterdir()] == ["metrics.jsonl"]
+    with pytest.raises(ValueError, match="pip install matplotlib"):
+        plots.require_matplotlib()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_gives_one_line_and_tensorboard_keeps_its_steps(tmp_path, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with Trackers(tmp_path, PLAIN | {"tensorboard": True}, 1) as views:
+        views.log({"step": 1, "reward": 0.5})
+        (events,) = (tmp_path / "tensorboard").iterdir()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (events.stat().st_size + 10, limits[1]))
+        try:
+            views.log({"step": 2, "reward": 0.25})
+            views.log({"step": 3, "reward": 0.75})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert capsys.readouterr() == (f"warning: {tmp_path}/tensorboard gets no more steps: File too large\n", "")
+    with Trackers(tmp_path, PLAIN | {"tensorboard": True}, 2) as views:
+        views.log({"step": 2, "reward": 0.25})
+    assert read_board(tmp_path)["reward"] == [(1, 0.5), (2, 0.25)]
+
+
+def test_the_views_pass_over_text(tmp_path, monkeypatch):
+    wandb = Mock(Table=dict)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    row = {"step": 1, "reward": 0.5, "eval/a/grader": "verifier", "mine": "text", "kl": None}
+    answer = dict(text="2", right=True, reward=1, advantage=0, length=3, finished=True)
+    with Trackers(tmp_path, PLAIN | {"tensorboard": True, "wandb_project": "p"}, 0) as views:
+        views.log(row, [dict(step=1, prompt="1+1?", gold="2", answers=[answer])])
+    assert plots._panels_of([row]) == {"Reward": ["reward"]}
+    assert read_board(tmp_path).keys() == {"reward", "samples/group0/text_summary", "custom_scalars__config__"}
+    (sent,) = wandb.init.return_value.log.call_args.args
+    assert sent.pop("samples")["data"] == [[1, "1+1?", "2", "2", 1, True, 0, None, None, 3]]
+    assert sent == {"step": 1, "reward": 0.5}
 
 
 def test_a_run_ends_with_its_picture(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("BICC_RCC_CURVES", "1")
     train.main(flags(tiny, tmp_path, eval_every=2, eval_limit=1))
     assert drawn_by_us(tmp_path / "curves.png")
-    panels = curves.panels_of(log(tmp_path))
+    panels = plots._panels_of(log(tmp_path))
     drawn = set().union(*panels.values())
     assert drawn >= {"reward", "right", "eval/arithmetic/pass@1", "length", "cut", "entropy", "grad_norm", "rcc/cov"}
     assert {"log_w/right", "kl"} <= drawn
@@ -85,13 +140,13 @@ def test_a_run_ends_with_its_picture(tiny, tmp_path, monkeypatch):
 
 def test_each_custom_metric_has_an_axis_of_its_own():
     row = {"step": 1, "reward": 0.5, "reward/characters": 200, "reward/format": 1, "mine": 3, "kl": None, "lr": 1}
-    assert list(curves.panels_of([row]).values()) == [["reward"], ["mine"], ["reward/characters"], ["reward/format"]]
+    assert list(plots._panels_of([row]).values()) == [["reward"], ["mine"], ["reward/characters"], ["reward/format"]]
 
 
 def test_the_moving_average_is_centred():
     values = np.arange(30.0) ** 2
     expected = [values[max(0, i - 2) : i + 3].mean() for i in range(30)]
-    assert curves.moving_average(values) == pytest.approx(expected)
+    assert plots._moving_average(values) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("step_seconds, drawings", [(1, 7), (200, 1001)])
@@ -103,10 +158,11 @@ def test_drawing_takes_at_most_a_fiftieth_of_the_time(tmp_path, monkeypatch, ste
         drawn_at.append(rows[-1]["step"])
 
     monkeypatch.setenv("BICC_RCC_CURVES", "1")
-    monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(monitor, "draw_curves", draw)
-    monkeypatch.setattr(monitor, "atomic", nullcontext)
-    with monitor.Monitor(tmp_path, 0, lambda: rows, tensorboard=False) as watcher:
+    monkeypatch.setattr(trackers, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(trackers, "draw_curves", draw)
+    monkeypatch.setattr(trackers, "atomic", nullcontext)
+    monkeypatch.setattr(trackers, "read_log", lambda path: rows)
+    with Trackers(tmp_path, PLAIN, 0) as watcher:
         for step in range(1, 1001):
             clock[0] += step_seconds
             rows.append({"step": step})
@@ -117,6 +173,8 @@ def test_drawing_takes_at_most_a_fiftieth_of_the_time(tmp_path, monkeypatch, ste
 def test_a_users_own_picture_stays(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("BICC_RCC_CURVES", "1")
     (tmp_path / "curves.png").write_bytes(b"mine, of a bicc-rcc run")
-    monitor.Monitor(tmp_path, 0, lambda: [{"step": 1, "reward": 1}], tensorboard=False).close()
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward": 1}\n')
+    with Trackers(tmp_path, PLAIN, 0):
+        pass
     assert (tmp_path / "curves.png").read_bytes() == b"mine, of a bicc-rcc run"
     assert "will not be drawn" in capsys.readouterr().out
