@@ -9,23 +9,22 @@ A seed gives every arm the same problems and random numbers, so differences are 
 
 import glob
 import json
-import math
 import re
 import shlex
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import configurator
 from configurator import InputError
 from harness import plots
 from harness.files import read_log, write_json
+from harness.intervals import format_interval, interval, paired
 from harness.launch import checked_settings, train_all
 from harness.plots import drawn_by_us
 from harness.settings import LOGGING, RECORDS, SCHEDULE, SPEED_ONLY, with_defaults
@@ -47,9 +46,6 @@ _UNMARKED_DASHBOARD = (1728, 816)  # the pixels of a dashboard from before plots
 _NO_EFFECT = (*SPEED_ONLY, *LOGGING, "change_lr", "max_steps")  # a longer run takes the same first steps
 # These keys of config.json are not settings that tell arms apart, and nor is any whose value is a list or a dict.
 _IGNORED = (*RECORDS, "own_head", "seed", "out_dir")
-
-_CONFIDENCE = 0.95
-_SLICES = 20_000  # of the integral below
 
 
 def _parse_arms() -> dict[str, list[str]]:
@@ -326,48 +322,6 @@ def _split_by(runs: Iterable[StoredRun], names: list[str]) -> list[list[StoredRu
 
 def _repeats_a_seed(runs: list[StoredRun]) -> bool:
     return len({run.seed for run in runs}) < len(runs)
-
-
-@cache
-def t_quantile(df: int) -> float:
-    """The t with P(|T| < t) = 0.95. With t = √df·tan(a), the angle's density is proportional to cos(a)^(df-1)."""
-    whole_area = math.sqrt(math.pi) / 2 * math.exp(math.lgamma(df / 2) - math.lgamma((df + 1) / 2))
-    remaining = _CONFIDENCE * whole_area
-    step = math.pi / 2 / _SLICES
-    angle = 0.0
-    while True:
-        area = math.cos(angle + step / 2) ** (df - 1) * step
-        if area >= remaining:
-            return math.sqrt(df) * math.tan(angle + step * remaining / area)
-        remaining -= area
-        angle += step
-
-
-def interval(values: Sequence[float]) -> tuple[float, float]:
-    """The mean, and the half-width of its 95% Student interval (NaN for one value)."""
-    count = len(values)
-    if count < 2:
-        return fmean(values), math.nan
-    return fmean(values), t_quantile(count - 1) * stdev(values) / math.sqrt(count)
-
-
-def format_interval(values: Sequence[float], scale: float = 100, form: str = ".1f") -> str:
-    """Such as "50.0 ± 2.4". One value has no interval, and no values give an empty cell."""
-    if not values:
-        return ""
-    mean, half_width = interval([scale * value for value in values])
-    if math.isnan(half_width):
-        return format(mean, form)
-    return f"{mean:{form}} ± {half_width:{form.lstrip('+')}}"
-
-
-def paired(values: Mapping[str, Mapping[int, float]], weights: Mapping[str, int]) -> list[float]:
-    """The weighted sum of these arms, for each seed that all of them have. `values` is by arm and then by seed."""
-    seeds_of_each_arm = [set(values.get(arm, ())) for arm in weights]
-    sums = []
-    for seed in sorted(set.intersection(*seeds_of_each_arm)):
-        sums.append(sum(weight * values[arm][seed] for arm, weight in weights.items()))
-    return sums
 
 
 def main(argv: Sequence[str] | None = None) -> None:

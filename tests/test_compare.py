@@ -8,8 +8,9 @@ import pytest
 from tiny import ROOT, flags, log
 
 import compare
-from compare import StoredRun, group_into_arms, t_quantile
+from compare import StoredRun, group_into_arms
 from harness.files import read_log
+from harness.intervals import t_quantile
 
 
 @pytest.mark.parametrize("df, t", [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
