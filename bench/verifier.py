@@ -1,9 +1,10 @@
 # ruff: noqa: SIM905
-"""Measure the verifier: its errors on labelled responses, its robustness, and its time against length.
+"""Measure the verifier: its errors on labelled responses, its robustness, and how its time grows.
 
 python -m bench.verifier score cases.jsonl    (rows with "response", "gold" and a boolean "correct")
 python -m bench.verifier fuzz --seconds 600
 python -m bench.verifier length
+python -m bench.verifier group
 """
 
 import argparse
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from reward import is_correct, is_readable
+from reward import extract_answer, group_answers, is_correct, is_readable
 
 HOSTILE: dict[str, Callable[[int], str]] = {
     "prose": lambda n: "so we go on " * (n // 12),
@@ -31,6 +32,7 @@ HOSTILE: dict[str, Callable[[int], str]] = {
     "stars": lambda n: "final answer" + "*" * n,
     "powers in bold": lambda n: "Answer: " + " **3**n" * (n // 7),
     "think tags": lambda n: "<think></think>" * (n // 15),
+    "channel tags": lambda n: "<|channel|>final <|message" * (n // 26),
 }
 
 _ATOMS = r"0 1 2 7 12 999 2400 1,000 0.5 .3 1e9 1e3000 x y n i e \pi \infty 0.\overline{3} 9^{999} 3^{2000} ½".split()
@@ -40,7 +42,7 @@ _SHAPES = r"""@+@ @-@ @*@ @/@ @^{@} @@ (@) (@,@) [@,@) \{@,@\} @,@ @=@ @<x<@ @:@
     @;@ @\ne@ x>@\text{and}x<@ x=@,y=@ @,\ldots,@ f(@) \ln(@) \{\{@\},@\} \$@ @}\text{or}\boxed{@""".split()
 _SCRAPS = r"""\boxed{ \fbox { } ( ) [ ] \{ \} $ $$ \( \) \[ \] \ \\ , . ^ _ = ≈ < ≥ ± ∓ ! ? : ** & % ° √ ² ₂ ٣ ① ℝ 万
     ſ İ <think> </think> <answer> #### Answer: or and not is million base (A) \text{ \frac \over
-    \end{pmatrix} ... ' ; ∪ ≠ np. sixths per (pull-ups)""".split()
+    \end{pmatrix} ... ' ; ∪ ≠ np. sixths per (pull-ups) <channel|> <|channel|> 个 的 第 th -- AB 2021-03-04""".split()
 _SCRAPS += [" ", "   ", "\n", "\x00", "\ud800", " the answer is ", *_ATOMS]
 
 
@@ -92,15 +94,16 @@ def _score(path: Path) -> None:
     except ImportError:
         print("pip install math-verify to compare with it")
     boxed = {i for i, row in enumerate(rows) if "\\boxed" in row["response"]}
+    marked = boxed | {i for i, row in enumerate(rows) if extract_answer(row["response"]) is not None}
     labelled_wrong = {i for i, row in enumerate(rows) if not row["correct"]}
-    print(f"{len(rows)} rows, {len(boxed)} with a box; errors (of which false accepts)")
-    print(f"{'':12}{'with a box':>12}{'all rows':>12}{'ms a case':>12}")
+    print(f"{len(rows)} rows, {len(boxed)} with a box, {len(marked)} marked; errors (of which false accepts)")
+    print(f"{'':12}{'with a box':>12}{'marked':>12}{'all rows':>12}{'ms a case':>12}")
     for name, judge in judges.items():
         start = time.process_time()
         wrong = {i for i, row in enumerate(rows) if judge(row["response"], str(row["gold"])) != row["correct"]}
         ms = 1000 * (time.process_time() - start) / len(rows)
-        cells = [f"{len(errors)} ({len(errors & labelled_wrong)})" for errors in (wrong & boxed, wrong)]
-        print(f"{name:12}{cells[0]:>12}{cells[1]:>12}{ms:12.2f}")
+        cells = [f"{len(errors)} ({len(errors & labelled_wrong)})" for errors in (wrong & boxed, wrong & marked, wrong)]
+        print(f"{name:12}{cells[0]:>12}{cells[1]:>12}{cells[2]:>12}{ms:12.2f}")
 
 
 def _fuzz(seconds: float, seed: int) -> None:
@@ -136,6 +139,13 @@ def _length() -> None:
         print(f"{name:20}" + "".join(f"{ms:12.2f}" for ms in times))
 
 
+def _group() -> None:
+    forms = ["@", r"\frac{@}{7919}", r"@\sqrt{2}", "x^2 + @x", "(1, @)"]
+    for size in (256, 4_096, 65_536):
+        answers = [forms[n % len(forms)].replace("@", str(n + 100_000)) for n in range(size)]
+        print(f"{size:>7,} distinct answers: {_cpu_ms(partial(group_answers, answers)) / 1000:.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -144,13 +154,16 @@ def main() -> None:
     fuzz.add_argument("--seconds", type=float, default=10)
     fuzz.add_argument("--seed", type=int, default=0)
     commands.add_parser("length", help="time hostile responses of up to 1 MB")
+    commands.add_parser("group", help="time the grouping of up to 65,536 distinct answers")
     args = parser.parse_args()
     if args.command == "score":
         _score(args.path)
     elif args.command == "fuzz":
         _fuzz(args.seconds, args.seed)
-    else:
+    elif args.command == "length":
         _length()
+    else:
+        _group()
 
 
 if __name__ == "__main__":
