@@ -20,6 +20,7 @@ from pretrained.hub import commit_of, first_line, hub_errors, split_revision
 
 _Rows = Iterator[tuple[int, dict[str, Any]]]
 
+MAX_CHARS = 100_000  # of one prompt or one answer
 _MAX_MB = {".jsonl": 500, ".ndjson": 500, ".json": 500, ".csv": 500, ".tsv": 500, ".parquet": 2000, ".arrow": 2000}
 _MAX_PARQUET_ROWS = 5_000_000
 _BLOCK_BYTES = 2**24
@@ -37,6 +38,14 @@ _SPLIT = re.compile(
 )
 _TURN = r"""\s*\{(\s*"(from|value|role|content)"\s*:\s*"(\\.|[^"\\])*+"\s*,?){2}\s*\}"""  # a chat message in JSON
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # JSON files joined with `cat` have a BOM in the middle
+
+# One item of a list that was written as text: a quoted string or a number.
+_ITEM = re.compile(
+    r"""(?P<quote>["'])(?P<text>(?:\\.|(?!(?P=quote))[^\\])*+)(?P=quote)|-?\d[\d.]*+(?:e[-+]?\d+)?+""", re.S
+)
+_LIST = re.compile(rf"\s*+\[(?:\s*+(?:{_ITEM.pattern})\s*+,?)+\]\s*", re.S)
+# Only these escapes are undone, since a hand-written \frac does not start with a form feed.
+_ESCAPE = re.compile(r"""\\(?P<character>[\\"'/])|\\u(?P<code>[0-9a-f]{4})""")
 
 # What a spreadsheet does to a value on saving. The original cannot be told from the file.
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
@@ -68,10 +77,11 @@ class Sources:
         return crc
 
 
-class DoubtfulCell(str):
-    """A table cell that must not serve as a gold answer, for the reason in `why`. Harmless in other columns."""
+class TableCell(str):
+    """The tidied text of a CSV or TSV cell, with what else matters if it is a gold."""
 
-    why: str
+    written: str  # with its own line ends and the white space around it, which may be the start of a LaTeX command
+    doubt: str  # why it cannot serve as a gold, or ""
 
 
 class _WrittenFloat(float):
@@ -181,7 +191,7 @@ def read_rows(
         raise InputError(f"{spec}: the file is empty")
     if suffix in (".csv", ".tsv"):
         return _table_rows(spec, text, header_names, report)
-    return _json_rows(spec, text)
+    return _json_rows(spec, _with_newlines(text))
 
 
 def header_advice(spec: str) -> str:
@@ -244,12 +254,15 @@ def _download(spec: str, commits: dict[str, str]) -> Path:
 
 
 def _decode(spec: str, raw: bytes) -> str:
-    encoding = json.detect_encoding(raw)  # UTF-8, -16 or -32, with or without a BOM
     try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return raw.decode(json.detect_encoding(raw))  # UTF-8, -16 or -32, with or without a BOM
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{spec}:{line}: not valid UTF-8 (Windows-1252?); save the file as UTF-8") from None
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _json_rows(spec: str, text: str) -> _Rows:
@@ -303,7 +316,7 @@ def _find_header(spec: str, lines: list[str], names: Collection[str]) -> tuple[i
 
 def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[str], None]) -> _Rows:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = io.StringIO(text)
+    lines = io.StringIO(text, newline="")
     head = list(itertools.islice(lines, _HEADER_LINES))
     start, delimiter = _find_header(spec, head, names)
     if any(re.search(r"\w", above) for above in head[:start]):
@@ -316,7 +329,7 @@ def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[
     while True:
         line = start + reader.line_num + 1
         try:
-            cells = [cell.strip() for cell in next(reader)]
+            cells = [_table_cell(written, doubts) for written in next(reader)]
         except StopIteration:
             return
         except csv.Error as error:
@@ -335,22 +348,25 @@ def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[
             )
         elif any(cells):
             pairs = itertools.zip_longest(header, cells, fillvalue="")
-            yield line, {name: _mark(cell, doubts) for name, cell in pairs if name}
+            yield line, {name: cell for name, cell in pairs if name}
 
 
 def _doubts(text: str, delimiter: str) -> dict[re.Pattern[str], str]:
     """The cells of this table that cannot serve as a gold, each with the reason."""
     # Semicolons come from locales with a decimal comma. Tabs may too, unless some cell has a decimal point.
-    decimal_commas = delimiter == ";" or (delimiter == "\t" and not re.search(r"(?m)(^|\t)-?\d+\.\d+($|\t)", text))
+    decimal_commas = delimiter == ";" or (delimiter == "\t" and not re.search(r"[\t\r\n]-?\d+\.\d+(?![^\t\r\n])", text))
     damage = _DAMAGE | _DECIMAL_COMMA if decimal_commas else _DAMAGE
     return {re.compile(pattern): why for pattern, why in damage.items()}
 
 
-def _mark(cell: str, doubts: dict[re.Pattern[str], str]) -> str:
-    for pattern, why in doubts.items():
-        if pattern.fullmatch(cell):
-            cell = DoubtfulCell(cell)
-            cell.why = why
+def _table_cell(written: str, doubts: dict[re.Pattern[str], str]) -> str:
+    text = _with_newlines(written).strip()
+    doubt = next((why for pattern, why in doubts.items() if pattern.fullmatch(text)), "")
+    if text == written and not doubt:
+        return text
+    cell = TableCell(text)
+    cell.written = written
+    cell.doubt = doubt
     return cell
 
 
@@ -389,3 +405,22 @@ def _retyped(schema: Any, new_type: Any) -> Any:
     import pyarrow as pa
 
     return pa.schema(column.with_type(new_type) if column.type == pa.float32() else column for column in schema)
+
+
+# Cells as pandas and numpy write them
+
+
+def is_missing(value: Any) -> bool:
+    """pandas writes a missing value as NaN, which is the only value that differs from itself."""
+    return value is None or value != value
+
+
+def parse_list(value: Any) -> Any:
+    """A list that JSON, pandas or numpy wrote as text becomes a list of texts. Anything else stays as it is."""
+    if not isinstance(value, str) or len(value) > MAX_CHARS or not _LIST.fullmatch(value):
+        return value
+    return [_ESCAPE.sub(_unescape, item["text"]) if item["quote"] else item[0] for item in _ITEM.finditer(value)]
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    return escape["character"] or chr(int(escape["code"], 16))

@@ -56,7 +56,7 @@ _HELD_OUT_PRODUCTS = 78
 _HELD_OUT_SUMS = 122
 
 
-class Entry(NamedTuple):
+class _Entry(NamedTuple):
     reading: Reading
     row: Row
     source: str  # such as "train.jsonl:17"
@@ -88,7 +88,7 @@ def load_problems(
     sources = sources or Sources()
 
     # 1. Read each row. The flags describe the training file, so other files may have the usual columns instead.
-    rows = DistinctRows()
+    rows = _DistinctRows()
     for part in parts:
         flags_may_miss = split == "test" or mixed
         reader = reader_class(
@@ -123,7 +123,9 @@ def load_problems(
         question = reading.question
         if row and not reading.frame:
             question = with_instruction(question, reading.history, instruction)
-        problems.append(Problem(question, reading.answer, row, reading.history, source, reading.frame))
+        problems.append(
+            Problem(question, reading.answer, row, reading.history, source, reading.frame, reading.alternatives)
+        )
     return problems
 
 
@@ -161,17 +163,17 @@ def _is_named(spec: str) -> bool:
     return name in _NAMED and not (revision and os.path.exists(spec))
 
 
-def _built_in_entries(spec: str, split: str) -> Iterator[Entry]:
+def _built_in_entries(spec: str, split: str) -> Iterator[_Entry]:
     task, _, side = spec.partition("-")
     side = side or split
     history = SOLVED_EXAMPLES if task == "equations" else ()
-    for number, (question, answer) in enumerate(arithmetic(side), 1):
-        yield Entry(Reading(question, answer, history), {}, f"arithmetic-{side}:{number}", str(number))
+    for number, (question, answer) in enumerate(_arithmetic(side), 1):
+        yield _Entry(Reading(question, answer, history), {}, f"arithmetic-{side}:{number}", str(number))
 
 
 def _file_entries(
     spec: str, split: str, reader: RowReader, report: Callable[[str], None], sources: Sources
-) -> Iterator[Entry]:
+) -> Iterator[_Entry]:
     file = _address(spec, split)
     label = dataset_name(spec) if _is_named(spec) else Path(spec).name
     header_names = {name.lower() for name in reader.question_names + reader.answer_names}
@@ -182,7 +184,7 @@ def _file_entries(
             raise InputError(f"{spec}:{line}: {error}{header_advice(file)}") from None
         except ValueError as error:
             raise InputError(f"{spec}:{line}: {error}") from None
-        yield Entry(reading, row, f"{label}:{line}", line)
+        yield _Entry(reading, row, f"{label}:{line}", line)
 
 
 def _address(spec: str, split: str) -> str:
@@ -214,20 +216,20 @@ def _permutation(count: int, key: tuple[int, ...], epoch: int) -> list[int]:
     return sorted(range(count), key=lambda _: rng.random())
 
 
-class DistinctRows:
+class _DistinctRows:
     """Takes rows one by one, and keeps account of every row that is changed or left out."""
 
     def __init__(self) -> None:
-        self._first: dict[_Key, Entry] = {}
+        self._first: dict[_Key, _Entry] = {}
         self._conflicts: dict[_Key, list[str]] = {}
         self._noted: dict[str, list[str]] = defaultdict(list)  # what was done, and to which lines
         self._repeats: list[str] = []
         self._blanks: list[str] = []
         self._empty_column_advice = ""
 
-    def add(self, entry: Entry, reader: RowReader) -> None:
+    def add(self, entry: _Entry, reader: RowReader) -> None:
         reading = entry.reading
-        for note in reading.notes:
+        for note in dict.fromkeys(reading.notes):
             self._noted[note].append(entry.line)
         if not reading.question or (reader.need_answer and not reading.answer):
             self._add_blank(entry, reader)
@@ -237,12 +239,12 @@ class DistinctRows:
         first = self._first.get(key)
         if first is None:
             self._first[key] = entry
-        elif reader.agree(first.reading.answer, reading.answer):
+        elif reader.agree(first.reading, reading):
             self._repeats.append(entry.line)
         else:
             self._conflicts.setdefault(key, [first.line]).append(entry.line)
 
-    def _add_blank(self, entry: Entry, reader: RowReader) -> None:
+    def _add_blank(self, entry: _Entry, reader: RowReader) -> None:
         self._blanks.append(entry.line)
         if entry.reading.question and not self._empty_column_advice:
             column, _ = reader.answer_cell(entry.row)
@@ -251,7 +253,7 @@ class DistinctRows:
                 f"among {column_names(entry.row)}"
             )
 
-    def _key(self, entry: Entry, by_whole_row: bool) -> _Key:
+    def _key(self, entry: _Entry, by_whole_row: bool) -> _Key:
         reading = entry.reading
         around = repr((reading.history, reading.frame)) if reading.history or reading.frame else ""
         key = (reading.question, around, "")
@@ -261,7 +263,7 @@ class DistinctRows:
                 return reading.question, around, repr(sorted(content.items()))
         return key
 
-    def kept(self) -> list[Entry]:
+    def kept(self) -> list[_Entry]:
         return [entry for key, entry in self._first.items() if key not in self._conflicts]
 
     def notes(self) -> list[str]:
@@ -292,7 +294,7 @@ def _note(count: int, what: str, lines: list[str]) -> str:
     return f"{count:,} {what} (line {', '.join(shown)})"
 
 
-def arithmetic(side: str) -> list[tuple[str, str]]:
+def _arithmetic(side: str) -> list[tuple[str, str]]:
     """The questions and golds of "train", "validation" or "test"."""
     products = [(a, "*", b) for a in range(2, 10) for b in range(a, 30)]
     sums = [(a, "+", b) for a in range(10, 60) for b in range(a + 1, 60)]

@@ -1,48 +1,29 @@
-"""What one row of a file says: its question, the messages before that, and its gold."""
+"""What one row of a file says: its question, the messages before that, and which cell holds its gold."""
 
 import functools
 import json
 import re
 from dataclasses import dataclass, field
-from decimal import Decimal
 from string import ascii_uppercase
 from typing import Any
 
 from configurator import InputError
-from data.files import DoubtfulCell
+from data.files import MAX_CHARS, is_missing, parse_list
+from data.golds import read_golds, restore_backslashes, same_gold, single_gold, without_wrapper
 from engine.chat import CONTROL_TOKEN
-from reward import box_content, extract_answer, same_answer
 
 # The usual columns, in order of preference. A dot reaches into a nested column, as in verl's schema. The last of each
 # is for a row of two turns, with a column for each turn.
-QUESTION_COLUMNS = ("problem", "question", "prompt", "messages", "query", "input", "conversations", "0.value")
-ANSWER_COLUMNS = (
+_QUESTION_COLUMNS = ("problem", "question", "prompt", "messages", "query", "input", "conversations", "0.value")
+_ANSWER_COLUMNS = (
     *("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "target", "solution"),
     "1.ground_truth",
 )
 
 Row = dict[str, Any]
+_Messages = tuple[dict[str, str], ...]
 
-MAX_CHARS = 100_000  # of one prompt or one answer
-
-# One item of a list that was written as text: a quoted string or a number.
-_ITEM = re.compile(
-    r"""(?P<quote>["'])(?P<text>(?:\\.|(?!(?P=quote))[^\\])*+)(?P=quote)|-?\d[\d.]*+(?:e[-+]?\d+)?+""", re.S
-)
-_LIST = re.compile(rf"\s*+\[(?:\s*+(?:{_ITEM.pattern})\s*+,?)+\]\s*", re.S)
-# Only these escapes are undone, since a hand-written \frac does not start with a form feed.
-_ESCAPE = re.compile(r"""\\(?P<character>[\\"'/])|\\u(?P<code>[0-9a-f]{4})""")
 _LABELLED_LINES = re.compile(r"\(?A ?[).:].*\n\(?B ?[).:]", re.I | re.S)
-
-_BOX = "\\boxed{"
-_MAX_BARE_SOLUTION = 200  # characters of a `solution` that has no box and is taken as the answer itself
-_MAX_SPELLINGS = 32  # of a list that are compared with its first item
-_GSM8K_ENDING = re.compile(r"(?<!\S)####([^#\n]+)\Z")
-_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
-_FLOAT_TEXT = re.compile(r"-?\d+(\.0+|(\.\d+)?[eE][-+]\d+)")
-_SHORT_EXPONENT = re.compile(r"-?[\d.]+([eE][-+]?\d{1,3})?")  # which bounds the length of the number written out
-
-Messages = tuple[dict[str, str], ...]
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
@@ -55,7 +36,7 @@ _ASKS_FORMAT = re.compile(
     re.IGNORECASE,
 )
 
-LAY_OUT_OPTIONS = "lay the options out with --question_template"
+_LAY_OUT_OPTIONS = "lay the options out with --question_template"
 
 _STORY = re.compile(r"body|story|passage|paragraph|context|premise|scenario|background|table", re.I)
 _OPTIONS = re.compile(r"(answer.?|mc.?|multiple.?choice.?)?(options|choices)|(option|choice).?[a-j\d]", re.I)
@@ -76,8 +57,9 @@ class MissingColumn(InputError):
 class Reading:
     question: str  # with no instruction yet
     answer: str
-    history: Messages = ()
+    history: _Messages = ()
     frame: tuple[str, str] | None = None
+    alternatives: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)  # what was done to the row, each worded to follow a count
 
 
@@ -93,8 +75,8 @@ class RowReader:
     flags_may_miss: bool = False  # the flags may describe another file, so this one falls back on the usual columns
 
     def __post_init__(self) -> None:
-        self.question_names = self._names(self.question_column, QUESTION_COLUMNS)
-        self.answer_names = self._names(self.answer_column, ANSWER_COLUMNS)
+        self.question_names = self._names(self.question_column, _QUESTION_COLUMNS)
+        self.answer_names = self._names(self.answer_column, _ANSWER_COLUMNS)
         self._golds_are_indices: bool | None = None  # unknown until a whole number stands beside options
 
     def _names(self, flag: str, usual: tuple[str, ...]) -> tuple[str, ...]:
@@ -107,37 +89,39 @@ class RowReader:
         template = self._template_for(row, notes)
 
         # 1. Find the question and the gold. A template without {question} needs no question column.
-        prompt = template if template and "{question}" not in template else self.question_cell(row)
-        question, history = split_messages(prompt)
+        prompt = template if template and "{question}" not in template else self._question_cell(row)
+        question, history = _split_messages(prompt)
         column, cell = self.answer_cell(row)
-        answer = self.gold(column, cell, notes)
+        answer, *alternatives = self.golds(column, cell, notes)
 
         # 2. Add the story and the options, unless the template lays them out. A list of messages is complete.
-        story_columns, option_columns = part_columns(row, answer)
-        joins = template != "{question}" and not template_columns(template)
+        story_columns, option_columns = _part_columns(tuple(row), bool(_LETTER.fullmatch(answer)))
+        joins = template != "{question}" and not _template_columns(template)
         if joins and (story_columns or option_columns) and question.strip() and not isinstance(prompt, list):
-            question = join_parts(row, question, story_columns, option_columns, notes)
+            question = _join_parts(row, question, story_columns, option_columns, notes)
         if template and question.strip():
-            question = fill_template(template, row, question.strip())
+            question = _fill_template(template, row, question.strip())
 
         # 3. Beside options that the model sees with letters, a whole number may be an index into them.
-        options = read_options(row, option_columns) if option_columns and answer.isdecimal() else None
-        if options and isinstance(options, list) and (joins or cell_text(options) in question):
-            letter = option_letter(options, option_columns, cell, answer, notes)
+        options = _read_options(row, option_columns) if option_columns and answer.isdecimal() else None
+        if options and isinstance(options, list) and (joins or _cell_text(options) in question):
+            letter = _option_letter(options, option_columns, cell, answer, notes)
             self._require_one_kind(bool(letter), option_columns[0])
             answer = letter or answer
 
         # 4. The prompt may have been through a chat template already.
-        check_prompt(question, history)
+        _check_prompt(question, history)
+        frame = None
         if self.raw_prompts:
-            question, frame = split_raw(question)
-            return Reading(question, answer, history, frame, notes)
-        if template:
-            return Reading(question.strip(), answer, history, None, notes)
-        question, earlier = without_template(question, notes)
-        return Reading(question, answer, history + earlier, None, notes)
+            question, frame = _split_raw(question)
+        elif template:
+            question = question.strip()
+        else:
+            question, earlier = _without_template(question, notes)
+            history += earlier
+        return Reading(question, answer, history, frame, tuple(alternatives), notes)
 
-    def question_cell(self, row: Row) -> Any:
+    def _question_cell(self, row: Row) -> Any:
         name, value = find_cell(row, self.question_names)
         if not name:
             raise _missing("question", self.question_names, row)
@@ -150,28 +134,33 @@ class RowReader:
             raise _missing("answer", self.answer_names, row)
         return name, value
 
-    def gold(self, column: str, cell: Any, notes: list[str]) -> str:
-        return read_gold(column, cell, self.need_answer, notes)
+    def golds(self, column: str, cell: Any, notes: list[str]) -> list[str]:
+        return read_golds(column, restore_backslashes(cell, notes), self.need_answer, notes)
 
-    def agree(self, first: str, second: str) -> bool:
+    def agree(self, first: Reading, second: Reading) -> bool:
         """Whether the golds of two rows with one question are the same answer."""
-        return same_gold(first, second)
+        if first.answer in second.alternatives or second.answer in first.alternatives:
+            return True
+        return same_gold(first.answer, second.answer)
 
     def _template_for(self, row: Row, notes: list[str]) -> str:
-        if self.flags_may_miss and (absent := absent_column(self.question_template, row)):
+        if self.flags_may_miss and (absent := _absent_column(self.question_template, row)):
             notes.append(f"row(s) have no column {absent!r}, so --question_template is not used")
             return ""
         return self.question_template
 
     def _require_one_kind(self, is_index: bool, column: str) -> None:
         if self._golds_are_indices not in (None, is_index):
-            raise InputError(f"only some answers can be an index into {column!r}; {LAY_OUT_OPTIONS}")
+            raise InputError(f"only some answers can be an index into {column!r}; {_LAY_OUT_OPTIONS}")
         self._golds_are_indices = is_index
 
 
 def _missing(what: str, names: tuple[str, ...], row: Row) -> MissingColumn:
     cause = f"no column {names[0]!r}" if len(names) == 1 else f"no {what} column"
     return MissingColumn(f"{cause} among {column_names(row)}; name one with --{what}_column")
+
+
+# Columns
 
 
 def find_cell(row: Row, names: tuple[str, ...]) -> tuple[str, Any]:
@@ -217,165 +206,28 @@ def _nested(value: Any, keys: list[str]) -> Any:
     return value
 
 
-def is_missing(value: Any) -> bool:
-    """pandas writes a missing value as NaN, which is the only value that differs from itself."""
-    return value is None or value != value
-
-
-def parse_list(value: Any) -> Any:
-    """A list that JSON, pandas or numpy wrote as text becomes a list of texts. Anything else stays as it is."""
-    if not isinstance(value, str) or len(value) > MAX_CHARS or not _LIST.fullmatch(value):
-        return value
-    return [_ESCAPE.sub(_unescape, item["text"]) if item["quote"] else item[0] for item in _ITEM.finditer(value)]
-
-
-def _unescape(escape: re.Match[str]) -> str:
-    return escape["character"] or chr(int(escape["code"], 16))
-
-
-def cell_text(value: Any) -> str:
+def _cell_text(value: Any) -> str:
     """A cell as text. A list or a dict holds options, which get a line and a label each."""
     if isinstance(value, list):
-        lines = "\n".join(map(cell_text, value))
+        lines = "\n".join(map(_cell_text, value))
         if _LABELLED_LINES.match(lines):
             return lines
-        return cell_text(dict(zip(ascii_uppercase, value, strict=False)))
+        return _cell_text(dict(zip(ascii_uppercase, value, strict=False)))
     if isinstance(value, dict):
         if "text" not in value:
-            texts = {label: cell_text(option) for label, option in value.items()}
+            texts = {label: _cell_text(option) for label, option in value.items()}
             return "\n".join(f"{label}) {text}" for label, text in texts.items() if text)
         if isinstance(value["text"], list):  # ARC has one list of labels and one of texts
             labels = value.get("label") or ascii_uppercase
-            return cell_text(dict(zip(labels, value["text"], strict=False)))
+            return _cell_text(dict(zip(labels, value["text"], strict=False)))
         value = value["text"]
     return "" if is_missing(value) else str(value).strip()
 
 
-def read_gold(column: str, value: Any, for_verifier: bool, notes: list[str]) -> str:
-    """The final answer in a cell, or "" if it has none. A custom reward gets a list or a dict as JSON."""
-    if isinstance(value, str) and value.isdigit() and len(value) <= MAX_CHARS:  # most golds, and no rule applies
-        return value
-    if for_verifier:
-        value = without_wrapper(value)
-        items = parse_list(value)
-        if isinstance(items, list) and len(items) > 1:
-            value = _from_list(column, value, items, notes)
-        if value and isinstance(value, list):
-            notes.append("answer(s) are nested lists that cannot be read as a vector; write each as one text")
-            return ""
-    gold = single_gold(column, value, for_verifier)
-    if not isinstance(value, str) or value.count(_BOX) < 2:
-        return gold
-    if column != "solution" and gold.count(_BOX) > 1:
-        return _from_boxes(gold, notes)
-    if column == "solution" and for_verifier and gold and not same_gold(_first_box(value), gold):
-        notes.append("solution(s) with boxes that differ read as the last box alone")
-    return gold
+# Chat messages, chat templates and instructions
 
 
-def without_wrapper(value: Any) -> Any:
-    """What is inside Open-Reasoner-Zero's {"value": ...}, or inside a list of one item."""
-    if isinstance(value, dict):
-        value = value.get("value", value)
-    items = parse_list(value)
-    if isinstance(items, list) and len(items) == 1:
-        return items[0]
-    return value
-
-
-def single_gold(column: str, value: Any, for_verifier: bool) -> str:
-    """The final answer in a cell that holds one value or one worked solution."""
-    if for_verifier and isinstance(value, DoubtfulCell):
-        raise InputError(f"the answer {value!r} {value.why}")
-    if for_verifier and value and isinstance(value, list | dict | bytes):
-        raise InputError(f"the answer must be text, a number or a list of them, not {str(value)[:60]}")
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str) if value else ""
-
-    text = cell_text(value)
-    if len(text) > MAX_CHARS:
-        raise InputError(f"an answer of {len(text):,} characters is over the limit of {MAX_CHARS:,}")
-    is_solution = column == "solution"
-    if text.isdigit() or (is_solution and not for_verifier):
-        return text
-    text = _final_answer(text, is_solution)
-
-    # A number gets one spelling from any file format. Other text stays: a custom reward may care that 007 is not 7.
-    is_number = isinstance(value, float | Decimal) or _FLOAT_TEXT.fullmatch(text)
-    if is_number and _SHORT_EXPONENT.fullmatch(text):
-        text = format(Decimal(text), "f")
-        if "." in text:
-            text = text.rstrip("0").rstrip(".")
-    return text
-
-
-def same_gold(first: str, second: str) -> bool:
-    """Whether the verifier takes one for the other, as it does 15.5 and 31/2."""
-    return first == second or same_answer(first, second) or same_answer(second, first)
-
-
-def _final_answer(text: str, is_solution: bool) -> str:
-    if ending := _GSM8K_ENDING.search(text):
-        answer = ending[1].strip()
-        return answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
-    boxes = text.count(_BOX)
-    if boxes == 1 or (boxes and is_solution):
-        return box_content(text, text.rindex(_BOX) + len("\\boxed")) or ""
-    if is_solution and (len(text) > _MAX_BARE_SOLUTION or "\n" in text):
-        return ""
-    return text
-
-
-def _from_boxes(text: str, notes: list[str]) -> str:
-    """A worked solution is read like a response: its last box, with any that are listed beside that one."""
-    gold = single_gold("", extract_answer(text), for_verifier=True)
-    if gold and not same_gold(_first_box(text), gold):
-        notes.append("answer(s) with boxes that differ read as the last box, with any that are listed beside it")
-    return gold
-
-
-def _first_box(text: str) -> str:
-    return box_content(text, text.index(_BOX) + len("\\boxed")) or ""
-
-
-def _from_list(column: str, value: Any, items: list[Any], notes: list[str]) -> Any:
-    """A list of numbers is a vector, and a list of texts may hold several spellings of one answer."""
-    written_as_text = isinstance(value, str)
-    if written_as_text and not re.search("[\"']", value):  # such as the interval [1, 2]
-        return value
-    if _is_vector(items):
-        notes.append("answer(s) that are lists of numbers read as vectors, such as [5, 7]")
-        return _vector_text(items)
-    if any(isinstance(item, list | dict) for item in items):
-        return value
-
-    texts = [single_gold("", item, for_verifier=True) for item in items[:_MAX_SPELLINGS]]
-    first, *others = [text for text in texts if text] or [""]
-    if all(same_gold(first, other) for other in others):
-        return first
-    # In verl's column, a list means that any item is right. Elsewhere, its items may be the parts of one answer.
-    if column.endswith("ground_truth"):
-        notes.append("answer(s) list alternatives that differ in value, of which only the first is accepted")
-        return first
-    if written_as_text:
-        return value
-    notes.append("answer(s) list texts that differ, which may be alternatives or parts; write each as one text")
-    return ""
-
-
-def _is_vector(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_vector, value))
-    return isinstance(value, int | float | Decimal) and not is_missing(value)
-
-
-def _vector_text(value: Any) -> str:
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_vector_text, value)) + "]"
-    return single_gold("", value, for_verifier=True)
-
-
-def split_messages(value: Any) -> tuple[str, Messages]:
+def _split_messages(value: Any) -> tuple[str, _Messages]:
     """Split plain text or a list of chat messages into the question and the messages before it."""
     if isinstance(value, str):
         if not _MESSAGES_AS_TEXT.match(value):
@@ -407,14 +259,14 @@ def _usual_role(speaker: str) -> str:
     return _SPEAKERS.get(speaker.lower(), speaker.lower())
 
 
-def check_prompt(question: str, history: Messages) -> None:
+def _check_prompt(question: str, history: _Messages) -> None:
     text = question + "".join(turn["content"] for turn in history)
     if len(text) > MAX_CHARS:
         raise InputError(f"a prompt of {len(text):,} characters is over the limit of {MAX_CHARS:,}")
     text.encode()  # half of a surrogate pair should fail here, with its line, and not in the tokenizer
 
 
-def without_template(text: str, notes: list[str]) -> tuple[str, Messages]:
+def _without_template(text: str, notes: list[str]) -> tuple[str, _Messages]:
     """The question and the earlier messages of a prompt that has been through a chat template. Others stay whole."""
     if turns := _templated_turns(text):
         *earlier, question, reply = turns
@@ -425,7 +277,7 @@ def without_template(text: str, notes: list[str]) -> tuple[str, Messages]:
     return text.strip(), ()
 
 
-def split_raw(text: str) -> tuple[str, tuple[str, str] | None]:
+def _split_raw(text: str) -> tuple[str, tuple[str, str] | None]:
     """The question in a prompt that is sent as written, and the text before and after it."""
     turns = _templated_turns(text)
     question = turns[-2]["content"] if turns else text.strip()
@@ -459,7 +311,7 @@ def asks_format(text: str) -> bool:
     return bool(_ASKS_FORMAT.search(text))
 
 
-def with_instruction(question: str, history: Messages, instruction: str) -> str:
+def with_instruction(question: str, history: _Messages, instruction: str) -> str:
     """The question and then the instruction, unless the prompt already asks for a format."""
     texts = [question, *(message["content"] for message in history)]
     if not instruction or any(instruction in text or asks_format(text) for text in texts):
@@ -470,13 +322,9 @@ def with_instruction(question: str, history: Messages, instruction: str) -> str:
 # Stories and options
 
 
-def part_columns(row: Row, gold: str) -> tuple[list[str], list[str]]:
-    """The columns that hold a story, and those that hold options: one for all of them, or one for each."""
-    return _part_columns(tuple(row), bool(_LETTER.fullmatch(gold)))
-
-
 @functools.lru_cache(maxsize=256)
 def _part_columns(columns: tuple[str, ...], gold_is_letter: bool) -> tuple[list[str], list[str]]:
+    """The columns that hold a story, and those that hold options: one for all of them, or one for each."""
     stories = [name for name in columns if _STORY.fullmatch(name)]
     options = sorted(name for name in columns if _OPTIONS.fullmatch(name))
     if not options and (gold_is_letter or {"A", "B", "C", "D"} <= set(columns)):
@@ -485,13 +333,13 @@ def _part_columns(columns: tuple[str, ...], gold_is_letter: bool) -> tuple[list[
     return stories, plurals[:1] or options
 
 
-def read_options(row: Row, columns: list[str]) -> Any:
+def _read_options(row: Row, columns: list[str]) -> Any:
     if len(columns) == 1:
         return parse_list(row[columns[0]])
     return [row[name] for name in columns]
 
 
-def join_parts(row: Row, question: str, story_columns: list[str], option_columns: list[str], notes: list[str]) -> str:
+def _join_parts(row: Row, question: str, story_columns: list[str], option_columns: list[str], notes: list[str]) -> str:
     """The story, the question and the options, without what the question already holds."""
     stories = {name: _story_text(row[name]) for name in story_columns}
     stories = {name: text for name, text in stories.items() if _SEVERAL_WORDS.search(text) and text not in question}
@@ -501,7 +349,7 @@ def join_parts(row: Row, question: str, story_columns: list[str], option_columns
     joined = " ".join(parts)
 
     used_columns = list(stories)
-    if options := _options_to_add(read_options(row, option_columns), joined):
+    if options := _options_to_add(_read_options(row, option_columns), joined):
         joined += "\n" + options
         used_columns += option_columns
     if not used_columns:
@@ -514,14 +362,14 @@ def join_parts(row: Row, question: str, story_columns: list[str], option_columns
 def _story_text(value: Any) -> str:
     """Text, a list of sentences, or a table's rows."""
     if isinstance(value, list):
-        lines = [" | ".join(map(str, part)) if isinstance(part, list) else cell_text(part) for part in value]
+        lines = [" | ".join(map(str, part)) if isinstance(part, list) else _cell_text(part) for part in value]
         return "\n".join(lines)
     return value.strip() if isinstance(value, str) else ""
 
 
 def _options_to_add(options: Any, question: str) -> str:
     """The options as labelled lines, or "" if the question has them already or they are not options at all."""
-    text = cell_text(options)
+    text = _cell_text(options)
     if text in question or not _SEVERAL_WORDS.search(text):
         return ""
     pieces = [piece.strip() for piece in _OPTION_LABEL.split(text)]
@@ -533,7 +381,7 @@ def _options_to_add(options: Any, question: str) -> str:
     return text
 
 
-def option_letter(options: list[Any], columns: list[str], cell: Any, gold: str, notes: list[str]) -> str:
+def _option_letter(options: list[Any], columns: list[str], cell: Any, gold: str, notes: list[str]) -> str:
     """The letter of the option that a whole number stands for, as in MMLU. It is "" if the number is the answer."""
     if float(gold) > len(options):
         return ""
@@ -541,33 +389,33 @@ def option_letter(options: list[Any], columns: list[str], cell: Any, gold: str, 
         if len(columns) == 1 and cell < min(len(options), len(ascii_uppercase)):
             notes.append(f"answer(s) read as an index from 0 into {columns[0]!r}, and made a letter")
             return ascii_uppercase[cell]
-    elif cell_text(cell) in map(cell_text, options):
+    elif _cell_text(cell) in map(_cell_text, options):
         return ""
-    raise InputError(f"the answer {cell} may be an index into {columns[0]!r}; {LAY_OUT_OPTIONS}")
+    raise InputError(f"the answer {cell} may be an index into {columns[0]!r}; {_LAY_OUT_OPTIONS}")
 
 
 # --question_template
 
 
 @functools.lru_cache(maxsize=8)
-def template_columns(template: str) -> list[str]:
+def _template_columns(template: str) -> list[str]:
     """The columns that a template names, apart from the question's."""
     names = [field["name"] for field in _FIELD.finditer(template)]
     return [name for name in names if name and name != "question"]
 
 
-def absent_column(template: str, row: Row) -> str:
+def _absent_column(template: str, row: Row) -> str:
     """The first column that the template names and the row lacks, or ""."""
-    for name in template_columns(template):
+    for name in _template_columns(template):
         found, _ = find_cell(row, (name,))
         if not found:
             return name
     return ""
 
 
-def fill_template(template: str, row: Row, question: str) -> str:
+def _fill_template(template: str, row: Row, question: str) -> str:
     """This is not str.format, which would reach attributes and stumble over LaTeX's braces."""
-    if absent := absent_column(template, row):
+    if absent := _absent_column(template, row):
         raise InputError(f"--question_template names {absent!r}, which is not among {column_names(row)}")
 
     def fill(field: re.Match[str]) -> str:
@@ -578,34 +426,44 @@ def fill_template(template: str, row: Row, question: str) -> str:
         if field["name"] == "question":
             return question
         _, value = find_cell(row, (field["name"],))
-        return cell_text(parse_list(value))
+        return _cell_text(parse_list(value))
 
     return _FIELD.sub(fill, template)
 
 
-class SecondRelease(RowReader):
-    """Commit c63f66b kept a gold with several items or boxes as text, and compared golds by their spelling."""
+# A stored run keeps reading its files as it began. Add a class here when a change gives other problems.
 
-    def gold(self, column: str, cell: Any, notes: list[str]) -> str:
+
+class _ThirdReader(RowReader):
+    """It restores no backslash, and takes only the first gold of a list."""
+
+    def golds(self, column: str, cell: Any, notes: list[str]) -> list[str]:
+        return read_golds(column, cell, self.need_answer, notes)[:1]
+
+
+class _SecondReader(RowReader):
+    """It keeps a gold with several items or boxes as text, and compares golds by their spelling."""
+
+    def golds(self, column: str, cell: Any, notes: list[str]) -> list[str]:
         if self.need_answer:
             cell = without_wrapper(cell)
-        return single_gold(column, cell, self.need_answer)
+        return [single_gold(column, cell, self.need_answer)]
 
-    def agree(self, first: str, second: str) -> bool:
-        return first.lstrip("0") == second.lstrip("0")
+    def agree(self, first: Reading, second: Reading) -> bool:
+        return first.answer.lstrip("0") == second.answer.lstrip("0")
 
 
-class FirstRelease(SecondRelease):
-    """Commit a220064 also took the question column alone and as written, and parsed no list that was text."""
+class _FirstReader(_SecondReader):
+    """It also takes the question column alone and as written, and parses no list that is text."""
 
     def read(self, row: Row) -> Reading:
-        if self.question_template or self.raw_prompts:  # it lacked these flags, so a run that has them is not its own
+        if self.question_template or self.raw_prompts:  # a run that has these flags did not begin with this reader
             return super().read(row)
-        question, history = split_messages(self.question_cell(row))
+        question, history = _split_messages(self._question_cell(row))
         column, cell = self.answer_cell(row)
         if self.need_answer and isinstance(cell, list) and len(cell) == 1:
             cell = cell[0]
         return Reading(question.strip(), single_gold(column, cell, self.need_answer), history)
 
 
-READERS = (FirstRelease, SecondRelease, RowReader)  # a run stores an index into these
+READERS = (_FirstReader, _SecondReader, _ThirdReader, RowReader)  # a run stores an index into these

@@ -1,0 +1,180 @@
+"""The gold answer in a cell, which may hold a value, a worked solution or a list."""
+
+import json
+import re
+from decimal import Decimal
+from typing import Any
+
+from configurator import InputError
+from data.files import MAX_CHARS, TableCell, is_missing, parse_list
+from reward import box_content, extract_answer, same_answer
+
+_BOX = "\\boxed{"
+_MAX_BARE_SOLUTION = 200  # characters of a `solution` that has no box and is taken as the answer itself
+_GSM8K_ENDING = re.compile(r"(?<!\S)####([^#\n]+)\Z")
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
+_FLOAT_TEXT = re.compile(r"-?\d+(\.0+|(\.\d+)?[eE][-+]\d+)")
+_SHORT_EXPONENT = re.compile(r"-?[\d.]+([eE][-+]?\d{1,3})?")  # which bounds the length of the number written out
+
+# JSON and Python read the \f of "\frac" as a form feed. These are the letters of such escapes, by character code.
+_ESCAPE_LETTERS = {7: "a", 8: "b", 9: "t", 10: "n", 11: "v", 12: "f", 13: "r"}
+# A tab or a line end may be meant, so it counts only before the rest of a known command. The others never are.
+_EATEN_BACKSLASH = re.compile(
+    r"""
+    [\a\b\f\v] (?=[a-z])
+    | \\ (?:x|u00) (?P<code>0[78bc]) (?=[a-z])  # the same, in a list that was written as text
+    | \t (?= (?: imes | heta | au | o | op | ilde | frac | binom | herefore | riangle[a-z]* | anh | an(?![ ][a-z]{3})
+               | ext (?:bf|it|rm|sf|tt|normal|style|degree|superscript|circled)? ) (?![a-zA-Z]) )
+    | \r (?= (?: ight | ightarrow | ightleftharpoons | ho | angle | floor | ceil | brace | brack | [vV]ert | m )
+             (?![a-zA-Z]) )
+    | \n (?= (?: eq | eg(?!\.) | ot | otin | abla | mid | leq | geq | less | gtr | subseteq | parallel | cong | exists
+               | ewline ) (?![a-zA-Z]) )
+    | \n (?= e (?: \d | [ ]-?(?!\\cdot)[\w\\] ) )  # \ne before a value, and not a line such as e = 2 or e - 1
+    | \n (?= u (?! [a-zA-Z(] | [ ]*= ) ) | \A \n (?= u (?![a-zA-Z]) )  # \nu, and not a further line such as u = 2
+    """,
+    re.VERBOSE,
+)
+
+
+def restore_backslashes(cell: Any, notes: list[str]) -> Any:
+    """The cell with each LaTeX command whole again, where an escape has made a control character of its start."""
+    if isinstance(cell, list):
+        return [restore_backslashes(item, notes) for item in cell]
+    if isinstance(cell, dict):
+        return {key: restore_backslashes(value, notes) for key, value in cell.items()}
+    if not isinstance(cell, str):
+        return cell
+    text, count = _EATEN_BACKSLASH.subn(_command_start, cell.written if isinstance(cell, TableCell) else cell)
+    if not count:
+        return cell
+    notes.append("answer(s) had lost a backslash to an escape, as where \\f ate that of \\frac; it is restored")
+    return text
+
+
+def _command_start(match: re.Match[str]) -> str:
+    code = int(match["code"], 16) if match["code"] else ord(match[0])
+    return "\\" + _ESCAPE_LETTERS[code]
+
+
+def read_golds(column: str, cell: Any, for_verifier: bool, notes: list[str]) -> list[str]:
+    """The right answers in a cell: mostly one, and "" if it has none. A custom reward gets a list or a dict as JSON."""
+    if isinstance(cell, str) and cell.isdigit() and len(cell) <= MAX_CHARS:  # most golds, and no rule applies
+        return [cell]
+    if for_verifier:
+        cell = without_wrapper(cell)
+        if golds := _from_list(column, cell, notes):
+            return golds
+    gold = single_gold(column, cell, for_verifier)
+    if not isinstance(cell, str) or cell.count(_BOX) < 2:
+        return [gold]
+    if column != "solution" and gold.count(_BOX) > 1:
+        return [_from_boxes(gold, notes)]
+    if column == "solution" and for_verifier and gold and not same_gold(_first_box(cell), gold):
+        notes.append("solution(s) with boxes that differ read as the last box alone")
+    return [gold]
+
+
+def without_wrapper(cell: Any) -> Any:
+    """What is inside Open-Reasoner-Zero's {"value": ...}, or inside a list of one item."""
+    if isinstance(cell, dict):
+        cell = cell.get("value", cell)
+    items = parse_list(cell)
+    if isinstance(items, list) and len(items) == 1:
+        return items[0]
+    return cell
+
+
+def single_gold(column: str, value: Any, for_verifier: bool) -> str:
+    """The final answer in a cell that holds one value or one worked solution."""
+    if for_verifier and isinstance(value, TableCell) and value.doubt:
+        raise InputError(f"the answer {value!r} {value.doubt}")
+    if for_verifier and value and isinstance(value, list | dict | bytes):
+        raise InputError(f"the answer must be text, a number or a list of them, not {str(value)[:60]}")
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str) if value else ""
+
+    text = "" if is_missing(value) else str(value).strip()
+    if len(text) > MAX_CHARS:
+        raise InputError(f"an answer of {len(text):,} characters is over the limit of {MAX_CHARS:,}")
+    is_solution = column == "solution"
+    if text.isdigit() or (is_solution and not for_verifier):
+        return text
+    text = _final_answer(text, is_solution)
+
+    # A number gets one spelling from any file format. Other text stays: a custom reward may care that 007 is not 7.
+    is_number = isinstance(value, float | Decimal) or _FLOAT_TEXT.fullmatch(text)
+    if is_number and _SHORT_EXPONENT.fullmatch(text):
+        text = format(Decimal(text), "f")
+        if "." in text:
+            text = text.rstrip("0").rstrip(".")
+    return text
+
+
+def same_gold(first: str, second: str) -> bool:
+    """Whether the verifier takes one for the other, as it does 15.5 and 31/2."""
+    return first == second or same_answer(first, second) or same_answer(second, first)
+
+
+def _final_answer(text: str, is_solution: bool) -> str:
+    if ending := _GSM8K_ENDING.search(text):
+        answer = ending[1].strip()
+        return answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
+    boxes = text.count(_BOX)
+    if boxes == 1 or (boxes and is_solution):
+        return box_content(text, text.rindex(_BOX) + len("\\boxed")) or ""
+    if is_solution and (len(text) > _MAX_BARE_SOLUTION or "\n" in text):
+        return ""
+    return text
+
+
+def _from_boxes(text: str, notes: list[str]) -> str:
+    """A worked solution is read like a response: its last box, with any that are listed beside that one."""
+    gold = single_gold("", extract_answer(text), for_verifier=True)
+    if gold and not same_gold(_first_box(text), gold):
+        notes.append("answer(s) with boxes that differ read as the last box, with any that are listed beside it")
+    return gold
+
+
+def _first_box(text: str) -> str:
+    return box_content(text, text.index(_BOX) + len("\\boxed")) or ""
+
+
+def _from_list(column: str, cell: Any, notes: list[str]) -> list[str]:
+    """The golds of a list, or none if the cell is to be read as one text."""
+    items = parse_list(cell)
+    written_as_text = isinstance(cell, str)
+    if not items or not isinstance(items, list):
+        return []
+    if written_as_text and (len(items) == 1 or not re.search("[\"']", cell)):  # such as the interval [1, 2]
+        return []
+    if len(items) > 1 and _is_vector(items):
+        notes.append("answer(s) that are lists of numbers read as vectors, such as [5, 7]")
+        return [_vector_text(items)]
+    if len(items) == 1 or any(isinstance(item, list | dict) for item in items):
+        notes.append("answer(s) are nested lists that cannot be read as a vector; write each as one text")
+        return [""]
+
+    texts = [single_gold("", item, for_verifier=True) for item in items]
+    golds = list(dict.fromkeys(text for text in texts if text)) or [""]
+    if all(same_gold(golds[0], other) for other in golds[1:]):
+        return golds
+    # In verl's column, a list means that any item is right. Elsewhere, its items may be the parts of one answer.
+    if column.endswith("ground_truth"):
+        notes.append("answer(s) list alternatives that differ in value, each of which is accepted")
+        return golds
+    if written_as_text:
+        return []
+    notes.append("answer(s) list texts that differ, which may be alternatives or parts; write each as one text")
+    return [""]
+
+
+def _is_vector(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_vector, value))
+    return isinstance(value, int | float | Decimal) and not is_missing(value)
+
+
+def _vector_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_vector_text, value)) + "]"
+    return single_gold("", value, for_verifier=True)
