@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from configurator import InputError
-from pretrained.hub import commit_of, first_line, hub_errors, split_revision
+from pretrained.hub import commit_of, hub_errors, split_revision
 
 _Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -397,7 +397,7 @@ def _arrow_rows(spec: str, path: Path) -> _Rows:
         rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         yield from enumerate(rows, 1)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{spec}: not a readable {kind} file: {first_line(error)}") from None
+        raise InputError(f"{spec}: not a readable {kind} file: {error}") from None
 
 
 def _retyped(schema: Any, new_type: Any) -> Any:

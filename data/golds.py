@@ -29,8 +29,8 @@ _EATEN_BACKSLASH = re.compile(
              (?![a-zA-Z]) )
     | \n (?= (?: eq | eg(?!\.) | ot | otin | abla | mid | leq | geq | less | gtr | subseteq | parallel | cong | exists
                | ewline ) (?![a-zA-Z]) )
-    | \n (?= e (?: \d | [ ]-?(?!\\cdot)[\w\\] ) )  # \ne before a value, and not a line such as e = 2 or e - 1
-    | \n (?= u (?! [a-zA-Z(] | [ ]*= ) ) | \A \n (?= u (?![a-zA-Z]) )  # \nu, and not a further line such as u = 2
+    | \n (?= e (?: \d | [ ]-? (?: \d | [a-zA-Z]\b | \\(?!cdot|times) ) ) )  # \ne before a value, and not e = 2 or e - 1
+    | \n (?= u (?! [a-zA-Z(] | .*= ) ) | \A \n (?= u (?![a-zA-Z]) )  # \nu, and not a further line such as u = 2
     """,
     re.VERBOSE,
 )

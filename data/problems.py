@@ -116,17 +116,18 @@ def load_problems(
             raise InputError(f"{spec}: none of these sets has the column {column!r}")
     for note in rows.notes():
         report(f"{spec}: {note}")
+    return [_problem(entry, instruction) for entry in kept]
 
-    # 3. Add the instruction. A raw prompt gets none, and neither does the built-in task, which has no rows.
-    problems = []
-    for reading, row, source, _ in kept:
-        question = reading.question
-        if row and not reading.frame:
-            question = with_instruction(question, reading.history, instruction)
-        problems.append(
-            Problem(question, reading.answer, row, reading.history, source, reading.frame, reading.alternatives)
-        )
-    return problems
+
+def _problem(entry: _Entry, instruction: str) -> Problem:
+    """A raw prompt gets no instruction, and neither does the built-in task, which has no rows."""
+    reading, row, source, _ = entry
+    question = reading.question
+    if row and not reading.frame:
+        question = with_instruction(question, reading.history, instruction)
+    return Problem(
+        question, reading.answer, row, reading.history, source, reading.frame, reading.alternatives, reading.cue
+    )
 
 
 def split_specs(specs: str) -> list[str]:

@@ -55,11 +55,14 @@ class MissingColumn(InputError):
 
 @dataclass(slots=True)
 class Reading:
-    question: str  # with no instruction yet
+    """A Problem that has no instruction yet, and may still be merged or left out."""
+
+    question: str
     answer: str
     history: _Messages = ()
     frame: tuple[str, str] | None = None
     alternatives: tuple[str, ...] = ()
+    cue: str = ""
     notes: list[str] = field(default_factory=list)  # what was done to the row, each worded to follow a count
 
 
@@ -112,14 +115,16 @@ class RowReader:
         # 4. The prompt may have been through a chat template already.
         _check_prompt(question, history)
         frame = None
+        cue = ""
         if self.raw_prompts:
             question, frame = _split_raw(question)
+            cue = _fill_template(_after_last_field(template), row, "")
         elif template:
             question = question.strip()
         else:
             question, earlier = _without_template(question, notes)
             history += earlier
-        return Reading(question, answer, history, frame, tuple(alternatives), notes)
+        return Reading(question, answer, history, frame, tuple(alternatives), cue, notes)
 
     def _question_cell(self, row: Row) -> Any:
         name, value = find_cell(row, self.question_names)
@@ -402,6 +407,11 @@ def _template_columns(template: str) -> list[str]:
     """The columns that a template names, apart from the question's."""
     names = [field["name"] for field in _FIELD.finditer(template)]
     return [name for name in names if name and name != "question"]
+
+
+def _after_last_field(template: str) -> str:
+    ends = [field.end() for field in _FIELD.finditer(template) if field["name"]]
+    return template[ends[-1] :] if ends else ""
 
 
 def _absent_column(template: str, row: Row) -> str:

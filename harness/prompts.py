@@ -25,7 +25,7 @@ class Prompts:
 def make_prompts(
     problems: list[Problem], benchmarks: Benchmarks, origin: Origin, settings: Settings, report: Report
 ) -> Prompts:
-    chat = Chat(origin.config_folder, settings.thinking, settings.stop, settings.keep_stop)
+    chat = Chat(origin.config_folder, settings.thinking, settings.stop, settings.keep_stop, settings.raw_prompts)
     problems = training_problems(problems, chat, settings.max_prompt_tokens, report)
     prompts = benchmark_prompts(benchmarks, chat, report)
     length = _model_length(origin, chat, problems, prompts, settings.max_new_tokens)

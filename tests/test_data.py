@@ -2,22 +2,20 @@
 
 import io
 import json
-import os
 import random
 import subprocess
 import sys
 from fractions import Fraction
 from pathlib import Path
-from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from data import load_problems
+from data.overlap import find_twins
 from data.problems import INSTRUCTION, dataset_name, pick
 from engine.chat import Problem
-from harness.sets import _common_ending, overlap
 
 DAPO = (
     "Solve the following math problem step by step. The last line of your response should be of the form Answer: "
@@ -203,38 +201,6 @@ def test_names():
         load_problems("openai/gsm8k")
 
 
-@pytest.mark.parametrize(
-    "first, second, same",
-    [
-        (DAPO.format("What is $3 + 4$?"), f"what is 3+4\n\n{INSTRUCTION}", True),
-        (r"Find \(x\), a two-digit number!", r"Find $x$ a two digit number. Put it in \boxed{}.", True),
-        ("Find $x.$ Please reason step by step, and put your final answer within \\boxed{}.", "Find x", True),
-        ("What is 3 + 4?", "What is 3 * 4?", False),
-        ("What is (3 + 4) * 5?", "What is 3 + 4 * 5?", False),
-        ("What is 1.5 + 2?", "What is 15 + 2?", False),
-        ("What is 5!?", "What is 5?", False),
-        (r"Find \frac{1}{23}.", r"Find \frac{12}{3}.", False),
-        (DAPO.format("求三角形的面积"), DAPO.format("求正方形的面积"), False),
-        ("Let x = 2.\n\nFind x + 1.", "Let x = 2.\n\nFind x + 2.", False),
-    ],
-)
-def test_overlap(first, second, same):
-    assert overlap([Problem(first, "1")], [Problem(second, "1")]) == [Problem(second, "1")] * same
-
-
-def test_overlap_ignores_any_added_instruction(load):
-    test = load([{"question": q, "answer": 1} for q in ("Why?", "How?")], instruction="Be brief.")
-    assert overlap(load([verl_row("How?", "1")]), test) == test[1:]
-
-
-def test_overlap_of_a_large_set_with_no_common_ending():
-    train = [Problem(f"What is {n} + 1?", "1") for n in range(40_000)]
-    test = [Problem("what is 39999+1", "1"), Problem("What is 40000 + 1?", "1")]
-    with patch("_internal.overlap._common_ending", wraps=_common_ending) as whole_set_scans:
-        assert overlap(train, test) == test[:1]
-    assert whole_set_scans.call_count == 2
-
-
 def test_loading_needs_no_torch():
     code = "import sys, data; data.load_problems('arithmetic'); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
@@ -271,10 +237,9 @@ def test_arithmetic():
             assert (2 <= low <= 9 and high <= 29) if sign == "*" else (low >= 10 and high <= 59)
             assert problem.answer == str(low * high if sign == "*" else low + high)
             assert f"What is {b} {sign} {a}?" in questions
-    assert overlap(sides[0], sides[1] + sides[2]) == []
+    assert find_twins(sides[0], {"others": sides[1] + sides[2]}) == {"others": {}}
 
 
-@pytest.mark.skipif("BICC_RCC_DATA" not in os.environ, reason="BICC_RCC_DATA names no folder of benchmark files")
 @pytest.mark.parametrize(
     "name, count, gold",
     [
@@ -287,8 +252,8 @@ def test_arithmetic():
         ("dapo_math_17k_sample.parquet", 293, lambda row: row["reward_model"]["ground_truth"]),
     ],
 )
-def test_published_benchmarks(name, count, gold):
-    problems = load_problems(str(Path(os.environ["BICC_RCC_DATA"]) / "benchmarks" / name))
+def test_published_benchmarks(public_data, name, count, gold):
+    problems = load_problems(str(public_data / "benchmarks" / name))
     assert len(problems) == count
     assert [p.answer for p in problems] == [gold(p.row) for p in problems]
     assert all(p.question.endswith(INSTRUCTION) != name.startswith("dapo") for p in problems)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data import files as datafiles
-from data.files import DoubtfulCell, read_rows
+from data.files import read_rows
 
 ROWS = [{"question": 'Café, "1; 2"\nand ×?', "answer": "3"}, {"question": "Half?", "answer": r"\frac{1}{2}"}]
 
@@ -111,6 +111,7 @@ def test_bad_files_name_the_cause(tmp_path, name, content, message):
         ("question;answer\na;0,5", True),
         ("question\tanswer\na\t0,5", True),
         ("question\tanswer\na\t-2,1\nb\t0.5", False),
+        ("question\tanswer\r\na\t-2,1\r\nb\t0.5\r\n", False),
         ('question,answer\na,"0,5"', False),
         ("question,answer\na,1.23457E+11", True),
         ("question,answer\na,1E-07", False),
@@ -119,7 +120,7 @@ def test_bad_files_name_the_cause(tmp_path, name, content, message):
     ],
 )
 def test_spreadsheet_damage_is_marked(tmp_path, text, doubtful):
-    assert isinstance(read(tmp_path / "a.csv", text)[0][1]["answer"], DoubtfulCell) == doubtful
+    assert bool(getattr(read(tmp_path / "a.csv", text)[0][1]["answer"], "doubt", "")) == doubtful
 
 
 def test_parquet_rows_count_on_across_row_groups(tmp_path):

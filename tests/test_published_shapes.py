@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 from test_data import jsonl, load, parquet  # noqa: F401 (load is a fixture)
+from tiny import settings
 
 from data import files as datafiles
 from data import load_problems
@@ -18,7 +19,6 @@ FAULTS = Path(__file__).parent / "faults"
 EXPECTED = json.loads((FAULTS / "expected.json").read_text())
 SECOND = FAULTS / "second"
 SECOND_EXPECTED = json.loads((SECOND / "expected.json").read_text())
-SETTINGS = {"question_column": "", "answer_column": "", "instruction": "", "reward": ""}
 
 
 def pairs(problems):
@@ -61,7 +61,7 @@ def test_a_table_with_no_header_is_told_to_get_one(load):
         ({"answer": ["0.375", r"\frac38", "", None]}, "0.375", ""),
         ({"answer": str([r"\frac{3}{8}", "3/8"])}, r"\frac{3}{8}", ""),
         ({"answer": [3500.0, "3,500"]}, "3500", ""),
-        ({"reward_model": {"ground_truth": ["1.6", "1.57"]}}, "1.6", "only the first is accepted"),
+        ({"reward_model": {"ground_truth": ["1.6", "1.57"]}}, "1.6", "each of which is accepted"),
         ({"answer": "['a', 'b']"}, "['a', 'b']", ""),
         ({"answer": [2, 2]}, "[2, 2]", "vectors"),
         ({"answer": [0.5, -1.0, 1e-7]}, "[0.5, -1, 0.0000001]", "vectors"),
@@ -274,8 +274,9 @@ def test_a_question_that_only_mentions_tokens_keeps_every_word(load):
 def test_the_flags_reach_the_loader_and_the_fingerprint(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(jsonl([{"question": "Why?", "answer": 1}]))
     flags = ({}, {"raw_prompts": True}, {"raw_prompts": True, "question_template": "Q: {question}\nA: "})
-    sets = [load_set(str(tmp_path / "a.jsonl"), "train", SETTINGS | extra, print) for extra in flags]
+    sets = [load_set(str(tmp_path / "a.jsonl"), "train", settings(instruction="", **extra), print) for extra in flags]
     assert [p.question.join(p.frame) for [p] in sets[1:]] == ["Why?", "Q: Why?\nA: "]
+    assert [p.cue for [p] in sets] == ["", "", "\nA: "]
     assert len({fingerprint(problems, False) for problems in sets}) == 3
 
 
@@ -342,6 +343,6 @@ def test_bad_and_oversized_gzip(load, monkeypatch):
 def test_evaluation_files_of_one_name_are_told_apart(tmp_path):
     names = "a/test.jsonl b/test.jsonl b/dev.jsonl.gz"
     write(tmp_path, names)
-    sets = load_benchmarks(",".join(str(tmp_path / name) for name in names.split()), 0, SETTINGS, print)
+    sets = load_benchmarks(",".join(str(tmp_path / name) for name in names.split()), 0, settings(instruction=""), print)
     assert list(sets) == ["a-test.jsonl", "b-test.jsonl", "dev"]
     assert [problem.question for [problem] in sets.values()] == names.split()
