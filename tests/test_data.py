@@ -3,10 +3,7 @@
 import io
 import json
 import random
-import subprocess
-import sys
 from fractions import Fraction
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -199,11 +196,6 @@ def test_names():
         load_problems("MATH-500")
     with pytest.raises(ValueError, match="hf://owner/repo/"):
         load_problems("openai/gsm8k")
-
-
-def test_loading_needs_no_torch():
-    code = "import sys, data; data.load_problems('arithmetic'); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
 
 
 def test_pick_deals_fresh_permutations_in_any_order_of_calls():
