@@ -1,5 +1,5 @@
-// fp32 kernels for two torch operations that are far from a CPU's peak: the matrix product, and the RMS norm.
-// native.py compiles and calls them. Without them torch computes the same, so the method needs none of this file.
+// fp32 kernels for two torch operations that are far from a CPU's peak: the matmul, and the RMS norm.
+// kernels.py compiles and calls them. Without them torch computes the same, so the method needs none of this file.
 
 #include <math.h>
 #include <omp.h>
@@ -84,9 +84,9 @@ int beats_blas(void) {
 #endif
 }
 
-// c (M, N) = a (M, K) @ b (K, N), or c += that, for many rows. One of the two strides of a is 1, and so of b.
+// c (M, N) = a (M, K) @ b (K, N), for many rows. One of the two strides of a is 1, and so of b.
 void matmul(const float *a, const float *b, float *c, long a_row, long a_column, long b_row, long b_column, long M,
-            long N, long K, long add, long threads) {
+            long N, long K, long threads) {
     long across = MIN(threads, PARTS(N, 96)), blocks = PARTS(PARTS(N, BROAD), across) * across;
     long broad = PARTS(N, blocks * WIDE) * WIDE, band = PARTS(M, threads / across * TALL) * TALL;
 #pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
@@ -117,7 +117,7 @@ void matmul(const float *a, const float *b, float *c, long a_row, long a_column,
                         const float *panel = *bs[n / WIDE], *next = rows + (TALL + n / WIDE % TALL) * a_row;
                         if (packed) tile(s, *as, 1, TALL, panel, WIDE, TALL, depth, 2, panel, 0);
                         else tile(s, rows, a_row, a_column, panel, WIDE, M - m, depth, 2, next, 1);
-                        store(out, N, s, M - m, width - n, add || first);
+                        store(out, N, s, M - m, width - n, first > 0);
                     }
                 }
             }
@@ -139,9 +139,9 @@ void norm(const float *x, const float *gain, float *y, long T, long C, double ep
     }
 }
 
-// Its backward pass: dy becomes y, dx is set, and each thread adds to its row of dgain.
-void norm_backward(const float *x, const float *gain, float *dy, float *dx, float *dgain, long T, long C, double eps,
-                   long threads) {
+// Its backward pass: dx is set, and each thread adds to its row of dgain.
+void norm_backward(const float *x, const float *gain, const float *dy, float *dx, float *dgain, long T, long C,
+                   double eps, long threads) {
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (long at = 0; at < T * C; at += C) {
         float r = inverse_rms(x + at, C, eps), along = 0, *sum = dgain + omp_get_thread_num() * C;
@@ -151,7 +151,8 @@ void norm_backward(const float *x, const float *gain, float *dy, float *dx, floa
 #pragma omp simd
         for (long c = 0; c < C; c++) {
             float unit = x[at + c] * r, d = dy[at + c];
-            sum[c] += d * unit, dx[at + c] = r * (d * gain[c] - unit * along), dy[at + c] = unit * gain[c];
+            sum[c] += d * unit;
+            dx[at + c] = r * (d * gain[c] - unit * along);
         }
     }
 }
