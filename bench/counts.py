@@ -2,7 +2,7 @@
 
     python -m bench.counts
 
-The trainer's own code runs on tensors that have shapes and no values (the meta device), so these are not timings.
+The trainer's own code runs on tensors that have shapes and no values (fake tensors), so these are not timings.
 """
 
 import warnings
@@ -19,13 +19,12 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import rollout as slots
+import rollout
 from bench import pretend
 from bench.footprint import SHAPES
 from bench.rank import Rank, answer_lengths
-from engine import attention
-from engine import memory as recompute
-from engine import memory as room
+from engine import attention, memory
+from engine.logprobs import MAX_LOGITS
 from harness.estimate import RUNTIME_BYTES
 from model import Config
 from pretrained.decoder import parse_config
@@ -82,9 +81,9 @@ class _Ledger(TorchDispatchMode):
         torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
         self._note(storage)
 
-    def move(self, weight: Tensor, device: torch.device | None) -> None:
+    def move(self, weight: Tensor, device: torch.device | str) -> None:
         """On the host, a weight has no bytes that count."""
-        weight.data = weight.data.contiguous() if device else weight.new_empty(()).expand(weight.shape)
+        weight.data = weight.new_empty(()).expand(weight.shape) if device == "cpu" else weight.data.contiguous()
 
     def peak_gb(self) -> float:
         """Since the last call, with the allowance for what is not a tensor."""
@@ -98,32 +97,32 @@ def _zeros_if_whole(x: Tensor) -> Tensor:
 
 @contextmanager
 def _with_flash(gb: float) -> Iterator[None]:
-    with pretend.pretend_cuda(gb=gb), patch.object(attention, "has_flash"), patch.object(slots, "has_flash"):
+    with pretend.pretend_cuda(gb=gb), patch.object(attention, "has_flash"), patch.object(rollout, "has_flash"):
         yield
 
 
-def _peaks(config: Config, presets: str, ranks: int, gb: float, limit: int = 3072) -> dict[str, Any]:
+def peaks(config: Config, presets: str, ranks: int, gb: float, limit: int = 3072) -> dict[str, Any]:
     """The cache is made whole at once, so short answers show its peak. The update has a group at the limit."""
     ledger = _Ledger()
     with (
         _with_flash(gb),
         patch.object(torch.cuda, "mem_get_info", lambda _: (1e9 * gb - ledger.live - RUNTIME_BYTES["cuda"], 1e9 * gb)),
         patch.object(torch.UntypedStorage, "resize_", lambda storage, size: ledger.resize(storage, size)),
-        patch.object(room, "_move", ledger.move),
-        patch.dict(recompute.MAX_LOGITS, cpu=recompute.MAX_LOGITS["cuda"]),
-        patch.object(attention, "causal_lower_right", return_value=None),  # flash attention makes no mask
-        patch.object(slots, "_BURST", 1),
+        patch.object(memory, "_move", ledger.move),
+        patch.dict(MAX_LOGITS, cpu=MAX_LOGITS["cuda"]),
+        patch.object(attention, "_causal_mask", return_value=None),  # flash attention makes no mask
+        patch.object(rollout, "_BURST", 1),
         ledger,
     ):
         rank = Rank(config, f"{presets} --max_new_tokens={limit}", ranks, torch.device("cpu"))
         ledger.peak_gb()
-        rows = rank.sample([1] * rank.answers, cuda_graphs=False)
+        rows = rank.sample([1] * rank.answers, graphs=False)
         sampling = ledger.peak_gb()
-        rank.update([limit] * 8)
+        rank.update(limit)
     return {"answers": rank.answers, "counted": (sampling, ledger.peak_gb(), rows), "plan": rank.plan(gb)}
 
 
-def _cache_read(config: Config, presets: str, ranks: int, limit: int = 3072) -> float:
+def cache_read(config: Config, presets: str, ranks: int, limit: int = 3072) -> float:
     """As a multiple of the need. That is the same at any width and depth, so a thin model runs, graphs and all."""
     thin = replace(config, vocab_size=200, width=8, mlp_width=8, layers=1, heads=1, kv_heads=1)
     read = []
@@ -143,13 +142,13 @@ def main() -> None:
     warnings.simplefilter("ignore", UserWarning)  # torch lists the CUDA kernels that it cannot use
     config = parse_config(SHAPES["4B"], 0)
     line = "  {:9} {:.1f} GB sampling, {:.1f} updating; {} at once"
-    for presets, ranks, gb in (("qwen3_4b paper", 4, 85), ("qwen3_4b_lora", 1, 25)):  # what cards of 80 and 24 GB have
-        found = _peaks(config, presets, ranks, gb)
+    for presets, ranks, gb in (("qwen3_4b paper", 4, 80), ("qwen3_4b_lora", 1, 24)):
+        found = peaks(config, presets, ranks, gb)
         print(f"{presets}, on {ranks} x {gb} GB, with {found['answers']} answers a rank")
         print(
             line.format("counted", *found["counted"]), line.format("estimated", *found["plan"].estimate()[1:]), sep="\n"
         )
-    print(f"the paper's rollout reads {_cache_read(config, 'qwen3_4b paper', 4):.3f} times the cache that it needs")
+    print(f"the paper's rollout reads {cache_read(config, 'qwen3_4b paper', 4):.3f} times the cache that it needs")
 
 
 if __name__ == "__main__":

@@ -57,20 +57,11 @@ def _paper_sized(config: Config) -> Plan:
         group_size=8,
         prompts_per_step=32,
         max_new_tokens=3072,
-        variance_every=0,
         micro_batch_tokens=4096,
         activation_checkpointing=True,
         cache_gb=None,
         memory_gb=80,
     )
-
-
-def peak_gb(config: Config, ranks: int, tokens: int, checkpointing: bool, cache_gb: float, cuda: bool) -> float:
-    """At the paper's size on a GPU, or else at the built-in task's."""
-    plan = replace(_paper_sized(config), ranks=ranks, micro_batch_tokens=tokens, activation_checkpointing=checkpointing)
-    if not cuda:
-        plan = replace(plan, cuda=False, dtype="float32", prompt_tokens=45, max_new_tokens=24)
-    return replace(plan, cache_gb=cache_gb).peak_gb()
 
 
 def _print_row(cells: list[Any]) -> None:
@@ -98,7 +89,10 @@ def _check(size: str, ranks: int, tokens: int, checkpointing: bool) -> None:
     sizes = ["--max_steps=2", f"--prompts_per_step={tokens // _GROUP_TOKENS * ranks}"]
     run = measure(*torchrun, "train.py", *COIN, f"--model={model}", *compared, *sizes)
     config = parse_config(json.loads((find_model(model) / "config.json").read_bytes()), 0)
-    formula = peak_gb(config, ranks, tokens, checkpointing, cache_gb=0.05, cuda=False)
+    plan = replace(
+        _paper_sized(config), cuda=False, dtype="float32", prompt_tokens=45, max_new_tokens=24, cache_gb=0.05
+    )
+    formula = replace(plan, ranks=ranks, micro_batch_tokens=tokens, activation_checkpointing=checkpointing).peak_gb()
     print(f"{size}, {ranks} ranks, {' '.join(compared)}: formula {formula:.2f} GB, measured {run.peak_gb:.2f} GB")
 
 

@@ -31,14 +31,15 @@ from bench.footprint import SHAPES
 from bench.pretend import pretend_cuda
 from bench.rank import Rank, answer_lengths
 from bench.sampling import seconds
-from engine import cuda_graphs as graphs
+from engine import cuda_graphs
 from engine.attention import has_flash
 from engine.lora import adapted_layers, add_adapters
 from engine.memory import room_to_sample, tune_allocator
-from engine.passes import idle_backward, run_passes
+from engine.passes import accumulate_gradient, idle_backward
 from engine.ranks import Ranks, joined
 from harness import checkpoint
 from harness.estimate import device_gb
+from model import Model
 from pretrained import load_model
 from pretrained.decoder import hub_tensors, lora_layout, parse_config
 from pretrained.loading import compute_dtype
@@ -50,7 +51,7 @@ _DEVICE = torch.device("cuda", 0) if _CUDA else torch.device("cpu")
 _SECONDS = 470  # for all parts
 _QWEN = parse_config(SHAPES["4B"] if _CUDA else SHAPES["4B"] | SIZES | {"head_dim": 8}, 0)
 _LIMIT = 3072 if _CUDA else 6
-_PROMPTS, _KEYS = [[5, 6, 7, 8], [5], list(range(40, 90))], [(0,), (1,), (2,)]
+_PROMPTS = [[5, 6, 7, 8], [5], list(range(40, 90))]
 
 
 def _half() -> str:
@@ -61,6 +62,11 @@ def _require(holds: object, figures: str) -> None:
     print(f"  {figures}" if holds else f"  {figures}  FAILED", flush=True)
     if not holds:
         raise SystemExit(1)
+
+
+def _sampled(model: Model, prompts: list[list[int]], sampling: rollout.Sampling) -> list[rollout.Answer]:
+    groups = rollout.sample(model, prompts, [(i,) for i in range(len(prompts))], 4, sampling)
+    return [answer for group in groups for answer in group]
 
 
 def _naive(folder: Path, rows: list[tuple[list[int], list[int]]], dtype: torch.dtype) -> tuple[Tensor, Any]:
@@ -83,20 +89,16 @@ def _parity(folder: Path) -> None:
         ours: Any = load_model(source, _DEVICE, dtype=_half())
         ours.activation_checkpointing = family in ("qwen3", "phi3")
         sampling = rollout.Sampling(300 if _CUDA else 20, {200, 201}, 0.7, cache_gb=3e-4, fixed_shapes=True)
-        groups = rollout.sample(ours, _PROMPTS, _KEYS, 4, sampling)  # in fewer slots than answers
-        rows = [(g.prompt, answer) for g in groups for answer in g.answers]
+        answers = _sampled(ours, _PROMPTS, sampling)  # in fewer slots than answers
+        rows = [(answer.prompt, answer.tokens) for answer in answers]
         logp = ours(*zip(*rows, strict=True), 0.7)
         scored = torch.cat([row[: len(answer)] for row, (_, answer) in zip(logp, rows, strict=True)])
         scored.sum().div(2).backward()  # the other half comes from one pass a row, with its prefix cached
-
-        def loss_of(i: int, cache: Any, ours: Any = ours, rows: Any = rows) -> Tensor:
-            return ours([rows[i][0]], [rows[i][1]], 0.7, lend=cache).sum() / 2
-
-        run_passes(ours, [[prompt] for prompt, _ in rows], loss_of, 0)
+        accumulate_gradient(ours, rows, lambda _, logp, extra: logp.sum() / 2, 0.7, budget=1, tokens=1)
         gradient = dict(hub_tensors(ours, source, {name: p.grad for name, p in ours.named_parameters()}))
         (exact, full), (rounded, half) = (_naive(source, rows, x) for x in (torch.float32, ours.compute_dtype))
         expected, theirs = (torch.cat([m.get_parameter(n).grad.flatten() for n in gradient]) for m in (full, half))
-        sampled = torch.cat([x for g in groups for x in g.logp]).to(_DEVICE)
+        sampled = torch.cat([answer.sampler_logp for answer in answers]).to(_DEVICE)
         sampler, trainer, naive = ((x - exact).abs().mean().item() for x in (sampled, scored, rounded))
         errors = [relative_error(x, expected) for x in (torch.cat([x.flatten() for x in gradient.values()]), theirs)]
         _require(
@@ -112,11 +114,9 @@ def _graphs(folder: Path) -> None:
     for dtype in (_half(), "float32"):
         model = load_model(folder, _DEVICE, dtype=dtype)
         eager = rollout.Sampling(300 if _CUDA else 20, (), 0.7, 0.9)
-        with patch.object(graphs, "note", wraps=graphs.note) as note:
-            a, b = (
-                rollout.sample(model, _PROMPTS[:2], _KEYS[:2], 4, replace(eager, fixed_shapes=x)) for x in (False, True)
-            )
-        same = sum(x == y for g, h in zip(a, b, strict=True) for x, y in zip(g.answers, h.answers, strict=True))
+        with patch.object(cuda_graphs, "note", wraps=cuda_graphs.note) as note:
+            a, b = (_sampled(model, _PROMPTS[:2], replace(eager, fixed_shapes=x)) for x in (False, True))
+        same = sum(x.tokens == y.tokens for x, y in zip(a, b, strict=True))
         _require(same >= 7 and not note.called, f"{dtype}: {same} of 8 answers equal eager's")  # a sum's order may vary
     flash = has_flash(_DEVICE, getattr(torch, _half()), _QWEN.heads, _QWEN.kv_heads, _QWEN.head_dim)
     _require(flash or _half() == "float16", f"flash decoding at Qwen3-4B's heads: {flash}")
@@ -137,12 +137,12 @@ def _ddp(folder: Path) -> None:
             adam = make(model.parameters(), lr=0, fused=True)
             for step in (1, 2, 3):
                 with room_to_sample(model, reference):
-                    rollout.sample(model, _PROMPTS, _KEYS, 2, rollout.Sampling(4, (), fixed_shapes=True))
+                    _sampled(model, _PROMPTS, rollout.Sampling(4, (), fixed_shapes=True))
                 (policy(_PROMPTS, _PROMPTS) - reference(_PROMPTS, _PROMPTS) + step).square().sum().backward()
                 idle_backward(policy)
                 adam.step()
                 model.zero_grad(set_to_none=False)
-                checkpoint.save(folder / f"{wrapped}/checkpoints", step, model, adam, Ranks(), 1)
+                checkpoint.save(folder / f"{wrapped}/checkpoints", step, model, adam, {}, Ranks(), 1)
                 checkpoint.load(folder / f"{wrapped}/checkpoints/step-{step:06d}", model, adam)
             moments.append(saved(folder / str(wrapped), "exp_avg"))
     finally:
@@ -199,7 +199,7 @@ def _rank_of(presets: str, ranks: int, whole: bool, folder: Path) -> None:
     _, *estimated, _ = rank.plan(device_gb(_DEVICE)).estimate()
     short = [min(64, _LIMIT)] * rank.answers
     rank.sample(short)  # warms up, and compiles
-    eager, replayed = (seconds(partial(rank.sample, short, cuda_graphs=x)) for x in (False, True))
+    eager, replayed = (seconds(partial(rank.sample, short, graphs=x)) for x in (False, True))
     print(f"  {len(short)} answers of {short[0]} tokens: {eager:.2f} s eager, {replayed:.2f} s with checked graphs")
     lengths = answer_lengths(rank.answers, _LIMIT) if whole else short
     elapsed, sampling = _peak_gb(lambda: rank.sample(lengths))
@@ -207,8 +207,8 @@ def _rank_of(presets: str, ranks: int, whole: bool, folder: Path) -> None:
         weights = 2 * sum(p.numel() for p in rank.model.parameters()) * max(lengths)
         bound = (weights + rank.needed_positions(lengths) * slot_bytes(_QWEN, 1, 2, False)) / rate
         print(f"  a rollout: {elapsed:.1f} s, {bound / elapsed:.0%} of the bound at {rate / 1e9:.0f} GB/s")
-    rank.update([_LIMIT] * 8)
-    elapsed, updating = _peak_gb(lambda: rank.update([_LIMIT] * 8))
+    rank.update(_LIMIT)
+    elapsed, updating = _peak_gb(lambda: rank.update(_LIMIT))
     print(f"  the update of one group at full length, with BiCC and RCC: {elapsed:.1f} s")
     for name, real, guess in zip(("sampling", "updating"), (sampling, updating), estimated, strict=True):
         _require(real < 1.05 * guess, f"peak while {name}: {real:.1f} GB, estimated {guess:.1f}")

@@ -1,20 +1,20 @@
-"""Our side of bench/speed.py: train.py, taking turns with the other trainers."""
+"""Our side of bench/speed.py: train.py, taking turns with the other trainers. Its timings are in metrics.jsonl."""
 
 from typing import Any
 from unittest.mock import patch
 
 import train
 from bench.measure import end_turn
-from harness import run
-from harness.runfolder import RunFolder
+from harness.run import Run
+
+_log_step = Run.log_step
 
 
-class _Folder(RunFolder):
-    def log(self, *args: Any, **kwargs: Any) -> None:
-        super().log(*args, **kwargs)
-        end_turn()
+def _log_and_wait(*args: Any, **kwargs: Any) -> None:
+    _log_step(*args, **kwargs)
+    end_turn()
 
 
 if __name__ == "__main__":
-    with patch.object(run, "RunFolder", _Folder):
+    with patch.object(Run, "log_step", _log_and_wait):
         train.main()

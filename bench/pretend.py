@@ -7,6 +7,7 @@ import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,7 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from engine.attention import has_flash
+from engine.cuda_graphs import note
 
+_FOLDERS = ("", "engine", "harness", "pretrained")  # of the trainer, below its root
 _HOST_WORK = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "lift_fresh"}
 
 
@@ -67,13 +70,25 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, 
     return torch.stack(rows)[:, :, 0], *(q.new_empty(0) for _ in range(4))
 
 
+def _flash_takes(params: Any) -> bool:
+    return params.attn_mask is None and params.query.dtype != torch.float32
+
+
+def _efficient_takes(params: Any) -> bool:
+    return not params.enable_gqa and params.query.shape[3] * params.query.itemsize % 16 == 0
+
+
 @contextmanager
 def pretend_cuda(root: Path = Path(__file__).parent.parent, gb: float = 80) -> Iterator[None]:
     """Tensors tell the source files in `root` that they are on a GPU. torch's own code hears the truth."""
+    ours = {root.resolve() / folder for folder in _FOLDERS}
+
+    @cache
+    def is_ours(file: str) -> bool:
+        return Path(file).is_file() and Path(file).resolve().parent in ours
 
     def asked_by_us() -> bool:
-        caller = Path(sys._getframe(2).f_code.co_filename).resolve()
-        return caller.parent in (root.resolve(), root.resolve() / "_internal")
+        return is_ours(sys._getframe(2).f_code.co_filename)
 
     answers = {"mem_get_info": (gb * 1e9, gb * 1e9), "memory_reserved": 0, "memory_allocated": 0}
     answers |= {"get_sync_debug_mode": 0, "set_sync_debug_mode": None}
@@ -85,11 +100,13 @@ def pretend_cuda(root: Path = Path(__file__).parent.parent, gb: float = 80) -> I
         stack.enter_context(patch.multiple(torch.cuda, CUDAGraph=Recording, graph=lambda graph, *_, **__: graph))
         for name, answer in answers.items():
             stack.enter_context(patch.object(torch.cuda, name, return_value=answer))
-        stack.enter_context(torch.library._scoped_library("aten", "IMPL")).impl(
-            "_flash_attention_forward", _flash, "CPU"
-        )
-        stack.callback(has_flash.cache_clear)
-        has_flash.cache_clear()
+        kernels = {"can_use_flash_attention": _flash_takes, "can_use_efficient_attention": _efficient_takes}
+        stack.enter_context(patch.multiple(torch.backends.cuda, **kernels))
+        aten = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        aten.impl("_flash_attention_forward", _flash, "CPU")
+        for remembered in (has_flash, note):
+            remembered.cache_clear()
+            stack.callback(remembered.cache_clear)
         yield
 
 

@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM
 
 import rollout
+from bench.rank import ending_at
 from data import load_problems
 from engine.chat import Chat
 from engine.kernels import attach_kernels
 from engine.memory import tune_allocator
 from model import Model
 from pretrained import find_model, load_model
-from rollout import Slots
+from rollout import Sampling
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -31,22 +31,14 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def sample_ours(model: Model, prompts: list[list[int]], lengths: list[int], fixed_shapes: bool = False) -> None:
+def _sample_ours(model: Model, prompts: list[list[int]], lengths: list[int]) -> None:
     """Eight answers a prompt. They end at the given lengths and at no stop token, so both sides do the same work."""
-    admit = Slots.admit
-    remaining = iter(lengths)
-
-    def admit_with_length(slots: Any, slot: int, prompt: list[int], *rest: Any) -> None:
-        admit(slots, slot, prompt, *rest)
-        slots.limit[slot] = len(prompt) - 1 + next(remaining)
-
-    sampling = rollout.Sampling(max(lengths), (), fixed_shapes=fixed_shapes)
-    with patch.object(Slots, "admit", admit_with_length):
-        groups = rollout.sample(model, prompts, [(i,) for i in range(len(prompts))], 8, sampling)
-    assert [len(answer) for group in groups for answer in group.answers] == lengths
+    with ending_at(lengths):
+        groups = rollout.sample(model, prompts, [(i,) for i in range(len(prompts))], 8, Sampling(max(lengths), ()))
+    assert [len(answer.tokens) for group in groups for answer in group] == lengths
 
 
-def sample_theirs(model: Any, prompts: list[list[int]], lengths: list[int]) -> None:
+def _sample_theirs(model: Any, prompts: list[list[int]], lengths: list[int]) -> None:
     width = max(map(len, prompts))
     ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     ends = width + torch.tensor(lengths, device=model.device)
@@ -66,11 +58,12 @@ def sample_theirs(model: Any, prompts: list[list[int]], lengths: list[int]) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one that model.py runs")
     parser.add_argument("--gsm8k", default="gsm8k", help="the long work's problems: a name or a file")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     tune_allocator()
-    source = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    source = find_model(args.model)
     chat = Chat(source)
     ours = load_model(source, torch.device("cpu"))
     attach_kernels(ours)
@@ -78,14 +71,14 @@ def main() -> None:
     short = [chat.prompt(problem).ids for problem in load_problems("arithmetic")[:4]]
     long = [chat.prompt(problem).ids for problem in load_problems(args.gsm8k)[:4]]
     tenfold = torch.linspace(12, 128, 32).round().long().view(8, 4).T.flatten().tolist()
-    sample_ours(ours, long, [2] * 32)
-    sample_theirs(theirs, long, [2] * 32)
+    _sample_ours(ours, long, [2] * 32)
+    _sample_theirs(theirs, long, [2] * 32)
 
     def compare(name: str, prompts: list[list[int]], lengths: list[int]) -> None:
         their_times, our_times = [], []
         for _ in range(args.repeats):
-            their_times.append(seconds(lambda: sample_theirs(theirs, prompts, lengths)))
-            our_times.append(seconds(lambda: sample_ours(ours, prompts, lengths)))
+            their_times.append(seconds(lambda: _sample_theirs(theirs, prompts, lengths)))
+            our_times.append(seconds(lambda: _sample_ours(ours, prompts, lengths)))
         a, b = median(their_times), median(our_times)
         print(f"{name:28} generate {a:5.1f} s   ours {b:5.1f} s   {a / b:.2f} times as fast")
 

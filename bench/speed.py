@@ -8,34 +8,32 @@ there are two: TRL, and our plain GRPO step on the same layers as TRL's.
 """
 
 import argparse
-import time
+from functools import partial
 from statistics import fmean
 
 import torch
 
 from bench.measure import COIN, measure, measure_in_turn
+from bench.sampling import seconds
 from data import load_problems
 from data.problems import pick
 from engine.chat import Chat
+from engine.kernels import attach_kernels
 from model import Config, Decoder
 from pretrained import find_model
 from pretrained.loading import read_config
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-
-def _floor(data: str, steps: int, length: float) -> float:
+def _floor(name: str, data: str, steps: int, length: float) -> float:
     """Seconds for a plain GRPO step's matmuls alone, at the best rate that this machine reaches now.
 
     A weight costs 2 FLOP a token in sampling and 6 in the update. Each group's prompt is counted once.
     """
-    a = torch.randn(1536, 1536)
-    rates = []
-    for multiply in (torch.mm, product) * 20:
-        start = time.perf_counter()
-        multiply(a, a)
-        rates.append(2 * 1536**3 / (time.perf_counter() - start))
-    source = find_model(_MODEL)
+    x = torch.randn(1536, 1536)
+    plain, with_kernels = (torch.nn.Linear(1536, 1536, bias=False) for _ in range(2))
+    attach_kernels(with_kernels)
+    rate = 2 * 1536**3 / min(seconds(partial(layer, x)) for layer in (plain, with_kernels) * 20)
+    source = find_model(name)
     problems = load_problems(data, report=lambda _: None)
     chat = Chat(source)
     prompt = fmean(len(chat.prompt(problems[pick(len(problems), (0, 0), i)]).ids) for i in range(4 * steps))
@@ -44,7 +42,7 @@ def _floor(data: str, steps: int, length: float) -> float:
     with torch.device("meta"):
         model = Decoder(config)
     body = sum(p.numel() for p in model.blocks.parameters())
-    return 8 * (4 * prompt * body + 32 * length * (body + model.head.weight.numel())) / max(rates)
+    return 8 * (4 * prompt * body + 32 * length * (body + model.head.weight.numel())) / rate
 
 
 def _best_trl(work: list[str], best: dict[str, int], changes: list[dict[str, int]]) -> dict[str, int]:
@@ -53,19 +51,22 @@ def _best_trl(work: list[str], best: dict[str, int], changes: list[dict[str, int
     for change in changes:
         flags = [f"--{name}={value}" for name, value in (best | change).items()]
         run = measure("-m", "bench.peer", *work, *flags, "--max_steps=1", timeout=fastest + 25)
-        seconds = run.median("time/step") if run.rows else float("inf")
-        print(f"  TRL trial {' '.join(flags)}: {f'{seconds:.1f} s' if run.rows else 'slower'}, {run.peak_gb:.1f} GB")
-        if seconds < fastest:
-            best, fastest = best | change, seconds
+        step = run.median("time/step") if run.rows else float("inf")
+        print(f"  TRL trial {' '.join(flags)}: {f'{step:.1f} s' if run.rows else 'slower'}, {run.peak_gb:.1f} GB")
+        if step < fastest:
+            best, fastest = best | change, step
     return best
 
 
 def _compare(
-    name: str, data: str, new_tokens: int, best: dict[str, int], changes: list[dict[str, int]], steps: int, forced: bool
+    args: argparse.Namespace, data: str, new_tokens: int, best: dict[str, int], trials: list[dict[str, int]], steps: int
 ) -> dict[str, int]:
-    print(f"{name}: 4 prompts x 8 answers, {new_tokens} new tokens")
-    work = [f"--model={_MODEL}", f"--data={data}", f"--max_new_tokens={new_tokens}", "--prompts_per_step=4"]
-    best = _best_trl(work, best, changes)
+    """Print one table. Returns the settings that TRL ran with."""
+    forced = args.transformers_layers
+    print(f"{data}: 4 prompts x 8 answers, {new_tokens} new tokens")
+    work = [f"--model={args.model}", f"--data={data}", f"--max_new_tokens={new_tokens}", "--prompts_per_step=4"]
+    if args.micro_batch is None:
+        best = _best_trl(work, best, trials)
     trl = [f"--{name}={value}" for name, value in best.items()]
     work.append(f"--max_steps={steps + 1}")
     ours = ["-m", "bench.ours", *work, *COIN, "--lr=1e-6", "--warmup_steps=10"]
@@ -77,7 +78,7 @@ def _compare(
     if not forced:
         commands["ours, BiCC + RCC"] = ours
     runs = dict(zip(commands, measure_in_turn(list(commands.values())), strict=True))
-    floor = _floor(data, steps + 1, runs[plain].median("length"))
+    floor = _floor(args.model, data, steps + 1, runs[plain].median("length"))
     print(f"  TRL ran with {' '.join(trl)}; the floor is {floor:.1f} s")
     print(f"  {'':38} step s  sample  update  length  peak GB  speed-up  x floor  steps")
     for label, run in runs.items():
@@ -92,18 +93,17 @@ def _compare(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one that model.py runs")
     parser.add_argument("--gsm8k", default="gsm8k", help="the long work's problems: a name or a file")
     parser.add_argument("--only", choices=["short", "long"])
     parser.add_argument("--steps", type=int, default=3, help="timed steps after a warm-up; short takes twice as many")
     parser.add_argument("--micro_batch", type=int, help="TRL's, if trials have found it already; skips them")
     parser.add_argument("--transformers_layers", action="store_true", help="time only that path, beside TRL")
     args = parser.parse_args()
-    search = args.micro_batch is None
-    forced = args.transformers_layers
     settings = {"micro_batch": args.micro_batch or 32, "keep_memory": 1, "continuous": 0}  # keep_memory: as train.py
     if args.only != "long":
         trials = [{}, {"micro_batch": 16}, {"micro_batch": 8}, {"keep_memory": 0}, {"continuous": 1}]
-        settings = _compare("short", "arithmetic", 24, settings, trials if search else [], 2 * args.steps, forced)
+        settings = _compare(args, "arithmetic", 24, settings, trials, 2 * args.steps)
     if args.only != "short":
         trials = [
             {"micro_batch": 4},
@@ -111,4 +111,4 @@ if __name__ == "__main__":
             {"micro_batch": 2},
             {"continuous": 1 - settings["continuous"]},
         ]
-        _compare("long", args.gsm8k, 128, settings, trials if search else [], args.steps, forced)
+        _compare(args, args.gsm8k, 128, settings, trials, args.steps)
