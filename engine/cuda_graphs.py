@@ -13,7 +13,8 @@ _LENGTH_STEP = 256
 
 @cache
 def note(text: str) -> None:
-    print(f"note: {text}", flush=True)
+    """Say once that a fast path is not taken. Only the first line is shown, since CUDA's errors run on."""
+    print(f"note: {text.splitlines()[0]}", flush=True)
 
 
 def rounded_shape(rows: int, length: int) -> tuple[int, int]:
@@ -44,7 +45,7 @@ class Graphs:
                 self.enabled = False
                 for layer in self._kv_cache:  # a wrong replay may have left NaN past the rows' ends
                     layer.nan_to_num_()
-                note("sampling goes on without CUDA graphs: " + str(error).partition("\n")[0])
+                note(f"sampling goes on without CUDA graphs: {error}")
         return self._graphs[shape].replay if self.enabled else step
 
     def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:

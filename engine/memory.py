@@ -1,4 +1,7 @@
-"""A rank's memory: the allocator, recomputing in the backward pass, and making room for the sampler."""
+"""How a rank stays within its memory, in the order of a run: the allocator, then sampling, then the update.
+
+harness/estimate.py predicts what it will need.
+"""
 
 import ctypes
 import os
@@ -34,43 +37,6 @@ def tune_allocator(device: str = "auto") -> None:
 
 
 @contextmanager
-def out_of_memory_advice(doing: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise MemoryError(f"out of memory while {doing}: {remedy}") from error
-        raise
-
-
-def recomputed(function: Callable[..., Tensor], *inputs: Any, **options: Any) -> Tensor:
-    """Call the function, and keep only its inputs for the backward pass.
-
-    That pass runs it again with the same random numbers, but skips a closing matmul, whose result it does not need.
-    So recomputing an activation before a matmul is nearly free.
-    """
-    function = partial(function, **options)
-    return checkpoint(function, *inputs, use_reentrant=False) if torch.is_grad_enabled() else function(*inputs)
-
-
-def _move(weight: Tensor, device: torch.device | None) -> None:
-    weight.data = weight.data.to(device or "cpu", non_blocking=True)  # pinned, and in order with the GPU's other work
-
-
-@contextmanager
-def on_host(weights: Iterable[Tensor]) -> Iterator[None]:
-    """Weights that idle leave the GPU meanwhile."""
-    moved = [(weight, weight.device) for weight in weights if weight.is_cuda]
-    try:
-        for weight, _ in moved:
-            _move(weight, None)
-        yield
-    finally:
-        for weight, device in moved:
-            _move(weight, device)
-
-
-@contextmanager
 def room_to_sample(model: nn.Module, reference: nn.Module | None) -> Iterator[None]:
     """The KV cache gets the memory of the reference model, and of the gradients, which are zeros between steps."""
     # Gradients are views of DDP's buckets, which must stay the same tensors. So only their storage goes.
@@ -88,3 +54,41 @@ def room_to_sample(model: nn.Module, reference: nn.Module | None) -> Iterator[No
                 storage.resize_(size)
             for x in gradients:
                 x.zero_()
+
+
+@contextmanager
+def on_host(weights: Iterable[Tensor]) -> Iterator[None]:
+    """These weights leave the GPU meanwhile."""
+    homes = {weight: weight.device for weight in weights if weight.is_cuda}
+    try:
+        for weight in homes:
+            _move(weight, "cpu")
+        yield
+    finally:
+        for weight, device in homes.items():
+            _move(weight, device)
+
+
+def _move(weight: Tensor, device: torch.device | str) -> None:
+    weight.data = weight.data.to(device, non_blocking=True)  # pinned, and in order with the GPU's other work
+
+
+def recomputed(function: Callable[..., Tensor], *inputs: Any, **options: Any) -> Tensor:
+    """Call the function, and keep only its inputs for the backward pass.
+
+    That pass runs it again with the same random numbers, but skips a closing matmul, whose result it does not need.
+    So recomputing an activation before a matmul is nearly free.
+    """
+    function = partial(function, **options)
+    return checkpoint(function, *inputs, use_reentrant=False) if torch.is_grad_enabled() else function(*inputs)
+
+
+@contextmanager
+def out_of_memory_advice(doing: str, remedy: str) -> Iterator[None]:
+    """If memory runs out all the same, name the flags that help."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise MemoryError(f"out of memory while {doing}: {remedy}") from error
+        raise

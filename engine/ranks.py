@@ -1,10 +1,11 @@
-"""This process among those that torchrun started: its device, and what the ranks tell each other.
+"""The ranks: what they tell each other, how each takes a device and joins the rest, and how they share a model.
 
 Under plain `python` there is one rank and no process group, and the same calls work.
 """
 
 import ctypes
 import os
+import re
 import shutil
 import signal
 import sys
@@ -30,13 +31,15 @@ from tqdm import tqdm
 from configurator import InputError
 from engine.passes import idle_backward
 
-Report = Callable[[str], None]
-
-_T = TypeVar("_T")
-_PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that names the signal to get when the parent process ends
-
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Report = Callable[[str], None]
+_T = TypeVar("_T")
+
+# A user, Slurm or Kubernetes gives a job its GPUs in these, by number or by id.
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "NVIDIA_VISIBLE_DEVICES")
+_NAMES_A_GPU = re.compile(r"\d|GPU-|MIG-")
+_PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that names the signal to get when the parent process ends
 
 
 @dataclass(frozen=True)
@@ -87,21 +90,25 @@ class Ranks:
 @contextmanager
 def joined(timeout_minutes: float, choice: Device = "auto") -> Iterator[Ranks]:
     """Take a device and join the other ranks. A process group that the caller has made is used, and left open."""
-    rank = int(os.environ.get("RANK", 0))
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    device = _take_device(choice)
+    ranks = Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), _take_device(choice))
     if under_torchrun():
         _die_with_launcher()
-    if size == 1 or dist.is_initialized():
-        yield Ranks(rank, size, device)
-    else:
-        with _process_group(device, timeout_minutes):
-            yield Ranks(rank, size, device)
+    if ranks.size == 1 or dist.is_initialized():
+        yield ranks
+        return
+    on_gpu = ranks.device.type == "cuda"
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(minutes=timeout_minutes))
+    try:
+        yield ranks
+    except BaseException:
+        if not on_gpu:  # NCCL's teardown could wait for ranks that are waiting for this one
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def _take_device(choice: Device) -> torch.device:
     """This rank's GPU, or else its share of the CPU's cores."""
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not use_gpu(choice):
         if local_size > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default would leave cores idle
@@ -109,23 +116,45 @@ def _take_device(choice: Device) -> torch.device:
         return torch.device("cpu")
     if local_size > torch.cuda.device_count():
         raise InputError(f"--nproc_per_node is {local_size}, but this node has {torch.cuda.device_count()} GPUs")
-    device = torch.device("cuda", local_rank)
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and our shapes keep changing
     return device
 
 
-@contextmanager
-def _process_group(device: torch.device, timeout_minutes: float) -> Iterator[None]:
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
-    try:
-        yield
-    except BaseException:
-        if device.type == "cpu":  # NCCL's teardown could wait for ranks that are waiting for this one
-            dist.destroy_process_group()
-        raise
-    dist.destroy_process_group()
+def use_gpu(choice: Device) -> bool:
+    """Whether to run on a GPU. A job that was given one must not spend its allocation on the CPU."""
+    if choice == "cpu":
+        return False
+    if torch.cuda.is_available():
+        return True
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        if choice == "cuda":
+            raise InputError("--device=cuda, but CUDA_VISIBLE_DEVICES hides every GPU")
+        return False
+
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    fault = (
+        f"torch {torch.__version__}, built {build}, can use no GPU. Install a torch for the CUDA version in "
+        "nvidia-smi or a newer driver, or pass --device=cpu"
+    )
+    if choice == "cuda":
+        raise InputError(f"--device=cuda, but {fault}")
+    for name in _GPU_VARIABLES:
+        if _NAMES_A_GPU.match(os.environ.get(name, "")):
+            raise InputError(f"{name} gives this job a GPU, but {fault}")
+    if shutil.which("nvidia-smi") and os.environ.get("LOCAL_RANK", "0") == "0":
+        print(f"warning: this runs on the CPU, since {fault}", flush=True)
+    return False
+
+
+def cores_each(processes: int) -> int:
+    """Each process's share of the cores. With more threads than cores, torch's spin, and a step is far slower."""
+    if sys.platform == "linux":
+        cores = len(os.sched_getaffinity(0))  # a scheduler may allow fewer cores than the machine has
+    else:
+        cores = os.cpu_count() or 1
+    return max(1, cores // processes)
 
 
 def under_torchrun() -> bool:
@@ -141,36 +170,6 @@ def _die_with_launcher() -> None:
         dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=20))
 
 
-def use_gpu(choice: Device) -> bool:
-    """Whether to run on a GPU. If the machine seems to have one that torch cannot use, this says why."""
-    if choice == "cpu":
-        return False
-    if torch.cuda.is_available():
-        return True
-
-    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
-    cause = f"torch {torch.__version__} is built {build}"
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden:
-        cause = f"CUDA_VISIBLE_DEVICES hides them all, and {cause}"
-    advice = f"torch can use no GPU: {cause}. Install a torch for the CUDA version in nvidia-smi, or a newer driver"
-    if choice == "cuda":
-        raise InputError(f"--device=cuda, but {advice}")
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    if shutil.which("nvidia-smi") and not hidden and local_rank == 0:
-        print(f"warning: this runs on the CPU, since {advice}. --device=cpu silences this", flush=True)
-    return False
-
-
-def cores_each(processes: int) -> int:
-    """Each process's share of the cores. With more threads than cores, torch's spin, and a step is far slower."""
-    if sys.platform == "linux":
-        cores = len(os.sched_getaffinity(0))  # a scheduler may allow fewer cores than the machine has
-    else:
-        cores = os.cpu_count() or 1
-    return max(1, cores // processes)
-
-
 def sharded_optimizer(kind: type[Optimizer], parameters: Iterable[Any], ranks: int, **options: Any) -> Optimizer:
     if ranks == 1:
         return kind(parameters, **options)
@@ -184,5 +183,6 @@ def data_parallel(decoder: nn.Module, ranks: int) -> nn.Module:
     # DDP lays its buckets out anew after its first pass. That changes the order of the sums, so it must not happen
     # during a real step, or a resumed run would round differently.
     idle_backward(policy)
+    policy.zero_grad()  # or else the gradients would keep the old buckets alive beside the new ones
     idle_backward(policy)
     return policy

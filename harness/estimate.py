@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """What decides a rank's memory. The fields from `dtype` to `memory_gb` are train.py's settings."""
+    """What decides a rank's memory. The fields from `dtype` on are train.py's settings."""
 
     config: Config | TransformersConfig
     cuda: bool
@@ -53,7 +53,6 @@ class Plan:
     group_size: int
     prompts_per_step: int
     max_new_tokens: int
-    variance_every: int
     micro_batch_tokens: int
     activation_checkpointing: bool
     cache_gb: float | None
@@ -104,7 +103,7 @@ class Plan:
         """The mildest change of settings that fits, and the fewest ranks that do. `half` is the GPU's 16-bit dtype."""
         ways = []
         for changes in _changes_from_mildest(self, half):
-            if changes and replace(self, **changes).fits():
+            if replace(self, **changes).fits():
                 ways.append(_as_flags(self, changes))
                 break
         for ranks in (2, 4, 8, 16):
@@ -154,8 +153,7 @@ class Plan:
         return RUNTIME_BYTES[self.device] + weights + self.adam_bytes() + self._reference_bytes()
 
     def _gradient_bytes(self) -> int:
-        copies = 2 if self.variance_every else 1
-        return copies * FP32 * sum(self.trained_sizes)
+        return FP32 * sum(self.trained_sizes)
 
     def _cast_bytes(self) -> int:
         """Trained weights are fp32, so computing in half precision takes a copy of them."""
@@ -184,7 +182,7 @@ class Plan:
 
         afterwards = self._held_bytes()
         if self.ranks > 1:  # DDP's buckets of gradients come back when sampling ends
-            afterwards += FP32 * sum(self.trained_sizes)
+            afterwards += self._gradient_bytes()
         return max(beside_cache + answers_at_once * slot + prefill, afterwards), answers_at_once
 
     def _pass_bytes(self) -> int:
@@ -219,7 +217,7 @@ class Plan:
         q_width = config.heads * config.head_dim
         kv_width = config.kv_heads * config.head_dim
         attention = 3 * q_width + 5 * kv_width  # q and the output, and k and v, which the answers copy
-        if self.cuda and self._itemsize == FP32:  # without flash attention, k and v are repeated for every head
+        if self.cuda and self.dtype != "bfloat16":  # flash attention may be missing, and then each head gets k and v
             attention += 4 * (q_width - kv_width)
         mlp_width = config.mlp_width if isinstance(config, Config) else _USUAL_MLP_RATIO * config.width
         gate_and_up = 2 * mlp_width
@@ -247,7 +245,6 @@ def _changes_from_mildest(plan: Plan, half: str) -> Iterator[dict[str, Any]]:
     harmless: dict[str, Any] = {
         "activation_checkpointing": True,
         "cache_gb": None,
-        "variance_every": 0,
         "micro_batch_tokens": min(plan.micro_batch_tokens, _SMALL_MICRO_BATCH[plan.device]),
     }
     if plan.cuda and plan.dtype == "float32":

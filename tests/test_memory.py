@@ -1,19 +1,23 @@
 import json
 import random
 import re
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
-from tiny import flags, write_tokenizer
+from tiny import CPU, flags, write_model, write_tokenizer
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (it registers the backend)
 
 import train
 from bench import counts
 from bench.footprint import SHAPES
-from harness.estimate import Plan
+from engine.ranks import data_parallel, sharded_optimizer
+from harness.estimate import RUNTIME_BYTES, Plan
 from model import Decoder
+from pretrained import load_model
 from pretrained.decoder import parse_config
 from pretrained.loading import read_config
 from rollout import cache_bytes
@@ -27,6 +31,15 @@ def config_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["4B"]))
     write_tokenizer(tmp_path)
     return tmp_path
+
+
+@contextmanager
+def first_rank_of(ranks, backend="fake"):
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=ranks)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(config_alone, capsys, monkeypatch):
@@ -45,7 +58,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(config_alone, capsys, mon
 
 def test_on_transformers_layers_only_what_is_known_can_refuse_a_run(config_alone):
     config = read_config(config_alone, transformers_layers=True)
-    plan = Plan(config, True, 1, 300, True, "bfloat16", 0, True, 0.4, 8, 32, 3072, 0, 65536, False, None, 80)
+    plan = Plan(config, True, 1, 300, True, "bfloat16", 0, True, 0.4, 8, 32, 3072, 65536, False, None, 80)
     parameters = 4_022_468_096  # Qwen3-4B's
     assert plan.rough and plan.known_gb() == pytest.approx((4 + 4 + 8 + 2) * parameters / 1e9)
     assert plan.peak_gb() > 80 and plan.fits()
@@ -65,13 +78,10 @@ def test_adams_state_is_shared_out_as_zero_does(public_data, name, ranks):
     config = parse_config(json.loads((public_data / f"model-configs/{name}.json").read_text()), 0)
     with torch.device("meta"):
         parameters = list(Decoder(config).parameters())
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    try:
+    with first_rank_of(ranks):
         optimizer = ZeroRedundancyOptimizer(parameters, torch.optim.AdamW)
-    finally:
-        torch.distributed.destroy_process_group()
     shards = [sum(p.numel() for p in groups[0]["params"]) for groups in optimizer._partition_parameters()]
-    plan = Plan(config, True, ranks, 300, True, "bfloat16", 0, True, 0.4, 8, 32, 512, 0, 896, False, None, 80)
+    plan = Plan(config, True, ranks, 300, True, "bfloat16", 0, True, 0.4, 8, 32, 512, 896, False, None, 80)
     assert len(shards) == ranks and plan.adam_bytes() == 8 * max(shards)
     whole = replace(plan, ranks=1).estimate().held
     assert whole - plan.estimate().held == pytest.approx(8 * (sum(shards) - max(shards)) / 1e9)
@@ -83,15 +93,14 @@ def test_following_the_advice_makes_a_run_fit():
         dtype, ranks, gb = rng.choice(["float32", "bfloat16"]), rng.choice([1, 4]), rng.choice([16, 24, 40, 80])
         more = (
             rng.choice([512, 3072, 16000]),
-            rng.choice([0, 5]),
             rng.choice([896, 65536]),
             False,
             rng.choice([None, 30]),
         )
         plan = Plan(QWEN, True, ranks, 300, True, dtype, 0, True, 0.4, 8, 32, *more, gb)
-        if not plan.fits():
+        if not plan.fits() and "fit" in (advice := plan.advice("float16")):
             words = {"auto": None, "true": True, "float16": "float16"}
-            changes = re.findall(r"--(\w+)=(\w+)", advice := plan.advice("float16"))
+            changes = re.findall(r"--(\w+)=(\w+)", advice)
             assert replace(plan, **{name: words[x] if x in words else int(x) for name, x in changes}).fits(), advice
             assert all(replace(plan, ranks=int(n)).fits() for n in re.findall(r"on (\d+) GPUs", advice))
             followed += 1
@@ -100,7 +109,7 @@ def test_following_the_advice_makes_a_run_fit():
 
 @pytest.mark.parametrize("presets, ranks", [("qwen3_4b paper", 4), ("qwen3_4b_lora", 1)])
 def test_the_estimate_is_near_a_count_of_the_real_tensors(presets, ranks):
-    found = counts._peaks(replace(QWEN, layers=2), f"{presets} --micro_batch_tokens=2048", ranks, 25, limit=512)
+    found = counts.peaks(replace(QWEN, layers=2), f"{presets} --micro_batch_tokens=2048", ranks, 25, limit=512)
     (*counted, rows), (_, *estimated, expected_rows) = found["counted"], found["plan"].estimate()
     assert rows == expected_rows == 64
     assert all(0.97 < guess / count < 1.25 for guess, count in zip(estimated, counted, strict=True)), (
@@ -109,8 +118,36 @@ def test_the_estimate_is_near_a_count_of_the_real_tensors(presets, ranks):
     )
 
 
+def test_the_estimate_bounds_the_allocators_peak_from_the_start_of_a_run(tmp_path):
+    """On eight ranks Adam's share is small, so a second copy of the gradients would be the peak."""
+    write_model(tmp_path, hidden_size=256, intermediate_size=512, num_hidden_layers=16)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model = load_model(tmp_path, CPU)
+        with first_rank_of(8):
+            own_share = sharded_optimizer(torch.optim.AdamW, model.parameters(), 8, fused=True).optim
+        with first_rank_of(1, "gloo"):  # DDP needs a real group, and holds the same on any number of ranks
+            policy = data_parallel(model, 8)
+            for _ in range(2):
+                policy([[1, 2]], [[3, 4]]).sum().backward()
+                own_share.step()
+                model.zero_grad(set_to_none=False)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    measured = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    plan = Plan(model.config, False, 8, 2, False, "float32", 0, False, 0.4, 1, 1, 2, 4, False, None, 80)
+    assert measured == pytest.approx(1e9 * plan.peak_gb() - RUNTIME_BYTES["cpu"], rel=0.05)
+
+
+def test_the_hosts_memory_by_hand():
+    plan = Plan(QWEN, True, 4, 300, True, "bfloat16", 0, True, 0.4, 8, 32, 3072, 16384, True, None, 80)
+    pinned = (36 * (32 + 32 + 128 + 64) + 1024) * 2**20 / 1e9  # each matrix in MiB, rounded up to a power of two
+    checkpoint = 12 * 4.022
+    assert plan.host_gb() == pytest.approx(4 * (2 + pinned) + checkpoint, abs=0.1)
+    assert replace(plan, reference=False).host_gb() == pytest.approx(4 * 2 + checkpoint, abs=0.1)
+    assert replace(plan, ranks=1, lora_rank=16).host_gb() == pytest.approx(2 + pinned + 4 * 4.022, abs=0.1)
+
+
 def test_a_rollout_reads_little_more_cache_than_it_needs():
-    assert 1 <= counts._cache_read(QWEN, "qwen3_4b paper", 4, limit=400) < 1.1
+    assert 1 <= counts.cache_read(QWEN, "qwen3_4b paper", 4, limit=400) < 1.1
 
 
 @pytest.mark.parametrize("cache_gb, expected", [(None, 7.6), (2, 2), (16, 7.6)])

@@ -124,14 +124,13 @@ import gc
 import torch
 import torch.distributed as dist
 from pathlib import Path
-import ranks
+import engine.ranks
 
 def group_is_running():
     return any("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-from _internal.training_state import sharded_optimizer  # after the group, so that only ranks.py can protect it
-sharded_optimizer(torch.optim.AdamW, torch.nn.Linear(2, 2).parameters(), ranks=2)
+engine.ranks.sharded_optimizer(torch.optim.AdamW, torch.nn.Linear(2, 2).parameters(), ranks=2)
 gc.collect()
 assert group_is_running()
 dist.destroy_process_group()
