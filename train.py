@@ -9,6 +9,7 @@ Repeating a command resumes its run.
 """
 
 import math
+import os
 import time
 from collections.abc import Sequence
 
@@ -21,11 +22,13 @@ import update
 from bicc import OBJECTIVES, Algo, Form, Place
 from data.problems import INSTRUCTION, pick
 from engine.memory import out_of_memory_advice
-from engine.ranks import Device, Dtype
+from engine.ranks import Device, Dtype, Ranks, Report
 from harness.custom_rewards import RewardError
 from harness.dry_run import preflight
+from harness.loop import Loop
 from harness.metrics import StepReport
-from harness.run import Run
+from harness.run import Run, open_run
+from harness.settings import check_settings
 from harness.variance import baseline_variances
 from model import Model
 from pretrained.loading import speed_up
@@ -50,6 +53,7 @@ max_prompt_tokens: int = 1024  # longer training prompts are left out
 reward: str = ""  # file.py:function, in place of the built-in verifier; or several: verifier,a.py:f*0.2
 strict: bool = True  # false also accepts an unmarked closing number or formula
 out_dir: str = "out"  # logs, checkpoints and the trained model
+change_code: bool = False  # let the run in out_dir go on under edited code, and record that
 
 # The method
 algo: Algo = "grpo"  # the clipped objective
@@ -91,6 +95,7 @@ eval_data: str = ""  # comma-separated, like --data
 validation: int = 0  # problems to hold out of --data; the model that is best on them is kept
 train_on_test: bool = False  # keep in --data the problems that an evaluation set has too
 verified: str = ""  # names of evaluation sets that the built-in verifier grades, and not --reward
+scored_by: str = ""  # the function of --reward whose verdict the evaluations count; by default it is chosen
 eval_every: int = 50  # steps; also before and after training; 0 turns evaluation off
 eval_at_start: bool = True  # false skips the evaluation before training, which the arms of a comparison share
 eval_limit: int = 0  # use only each set's first problems; 0 uses all
@@ -180,9 +185,10 @@ def _train(run: Run, settings: update.Settings) -> None:
     optimizer = run.optimizer(torch.optim.AdamW, trained, lr=lr, weight_decay=weight_decay, fused=True)
     peak_lrs = [param_group["lr"] for param_group in optimizer.param_groups]
     speed_up(decoder, reference, compile=compile, kernels=kernels)
-    policy = run.begin(decoder, optimizer)  # the decoder at the newest checkpoint, inside DDP on several ranks
+    loop = Loop(run, decoder, reference, optimizer)  # this loads the newest checkpoint, if there is one
+    policy = loop.policy  # the decoder, inside DDP on several ranks
 
-    for step in run.steps():
+    for step in loop.steps():
         start = time.perf_counter()
         report = StepReport(settings)
         for param_group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
@@ -190,7 +196,7 @@ def _train(run: Run, settings: update.Settings) -> None:
         metrics = {"step": step, "lr": optimizer.param_groups[0]["lr"], "skipped": 0}
 
         # 1. Sample G answers to each question, and grade them.
-        with out_of_memory_advice("sampling", "lower --cache_gb or --max_new_tokens"), run.room_to_sample():
+        with out_of_memory_advice("sampling", "lower --cache_gb or --max_new_tokens"), loop.room_to_sample():
             by_index = sample_and_grade(run, decoder, step, report)
         graded = list(by_index.values())
         sampled_at = time.perf_counter()
@@ -229,27 +235,37 @@ def _train(run: Run, settings: update.Settings) -> None:
                     metrics["skipped"] = 1
                 decoder.zero_grad(set_to_none=ranks.size == 1)  # DDP's gradients are views of its buckets
 
-        # 5. Log, save and evaluate. Saving comes first, since an evaluation can outlast a job that is being stopped.
+        # 5. Log, save and evaluate. run.state is saved as it stands here.
         samples = report.samples(step, graded, run.chat)
-        run.log_step(metrics | report.result(ranks), samples, report.sampled_tokens, start, sampled_at)
-        run.save(step)
-        run.evaluate(step)
-    run.export()
+        loop.log_step(metrics | report.result(ranks), samples, report.sampled_tokens, start, sampled_at)
+        loop.save(step)
+        loop.evaluate(step)
+    loop.export()
+
+
+def settings_from(argv: Sequence[str] | None, report: Report = lambda text: None) -> update.Settings:
+    """The defaults above, under the built-in task's settings, the presets and the flags."""
+    defaults = configurator.defaults(globals())
+    chosen = configurator.parse(globals(), argv)
+    task = {}
+    if (defaults | chosen)["data"] == "arithmetic":
+        task = {name: value for name, value in configurator.built_in_task().items() if name not in chosen}
+    settings = update.Settings(**defaults | task | chosen)
+    check_settings(settings)
+    if task:
+        report("the built-in task sets " + " ".join(f"--{name}={value}" for name, value in task.items()))
+    return settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with configurator.short_errors(configurator.InputError, MemoryError, RewardError):
-        chosen = configurator.parse(globals(), argv)
-        task = {}
-        if chosen.get("data", data) == "arithmetic":
-            task = {name: value for name, value in configurator.built_in_task().items() if name not in chosen}
-        with configurator.applied(globals(), task | chosen) as settings:
-            if dry_run:
-                return preflight(settings)
-            with Run(settings) as run:
-                if run.prepare(task):
-                    _train(run, update.Settings(**vars(settings), extra_loss=extra_loss))
-                run.summarise()
+        settings = settings_from(argv, Ranks(rank=int(os.environ.get("RANK", 0))).say)
+        if settings.dry_run:
+            return preflight(settings)
+        with configurator.applied(globals(), vars(settings)), open_run(settings) as run:
+            if not run.start.finished:
+                _train(run, update.Settings(**vars(settings), extra_loss=extra_loss))
+            run.summarise()
 
 
 if __name__ == "__main__":

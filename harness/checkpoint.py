@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ _NUMBER = ".number"  # ends the key of a state that is no tensor, as in some opt
 _OUR_FILES = re.compile(r"(manifest|state)\.json|(rank-\d+|state)\.safetensors")
 _RESUMED = "resumed_from_checkpoint"  # an attribute of each weight that a resume has loaded
 
+Weights = Mapping[str, Tensor]  # a model's named_parameters()
+
 
 def _folders(root: Path) -> dict[int, Path]:
     """By step, oldest first."""
@@ -41,7 +43,7 @@ def _folders(root: Path) -> dict[int, Path]:
     return dict(sorted(folders.items()))
 
 
-def _own_parameters(model: nn.Module, optimizer: Optimizer) -> tuple[Optimizer, dict[str, Tensor]]:
+def _own_parameters(weights: Weights, optimizer: Optimizer) -> tuple[Optimizer, dict[str, Tensor]]:
     """The optimizer that holds this rank's state, and its parameters.
 
     ZeroRedundancyOptimizer's own state_dict is not used: it gathers through GPU memory, can mix steps, and on
@@ -49,15 +51,15 @@ def _own_parameters(model: nn.Module, optimizer: Optimizer) -> tuple[Optimizer, 
     """
     local = getattr(optimizer, "optim", optimizer)
     own = {p for group in local.param_groups for p in group["params"]}
-    return local, {name: p for name, p in model.named_parameters() if p in own}
+    return local, {name: p for name, p in weights.items() if p in own}
 
 
-def _own_tensors(model: nn.Module, optimizer: Optimizer, rank: int) -> dict[str, Tensor]:
+def _own_tensors(weights: Weights, optimizer: Optimizer, rank: int) -> dict[str, Tensor]:
     """This rank's shard of a checkpoint."""
-    local, parameters = _own_parameters(model, optimizer)
+    local, parameters = _own_parameters(weights, optimizer)
     if rank == 0:  # a layer that was frozen on resuming must not fall back to the source's weights
         optimized = {p for group in optimizer.param_groups for p in group["params"]}
-        for name, weight in model.named_parameters():
+        for name, weight in weights.items():
             if hasattr(weight, _RESUMED) and weight not in optimized:
                 parameters[name] = weight
     tensors = {}
@@ -72,24 +74,33 @@ def _own_tensors(model: nn.Module, optimizer: Optimizer, rank: int) -> dict[str,
     return tensors
 
 
+def require_finite(weights: Weights, step: int) -> None:
+    trained = [p.detach() for p in weights.values() if p.requires_grad]
+    if not nn.utils.get_total_norm(trained).isfinite():
+        raise InputError(
+            f"the weights have overflowed by step {step}, and are not saved; earlier checkpoints are kept. "
+            "Go on with a lower --lr and --change_lr"
+        )
+
+
 def _holds_only_our_files(folder: Path) -> bool:
     return not folder.is_symlink() and all(_OUR_FILES.fullmatch(name) for name in os.listdir(folder))
 
 
 def save(
-    root: Path, step: int, model: nn.Module, optimizer: Optimizer, state: dict[str, bytes], ranks: Ranks, keep: int
+    root: Path, step: int, weights: Weights, optimizer: Optimizer, state: dict[str, bytes], ranks: Ranks, keep: int
 ) -> None:
     """All ranks call this. Older checkpoints go only after the new one is whole, unless a user put files there."""
+    require_finite(weights, step)
     folder = root / f"step-{step:06d}"
     shards = root / ".shards"
-    tensors = _own_tensors(model, optimizer, ranks.rank)
+    tensors = _own_tensors(weights, optimizer, ranks.rank)
 
     def clear_leftovers() -> None:
         for path in (shards, *root.glob(".step-*")):
             remove(path)
 
     def write_shard() -> tuple[str, int]:
-        shards.mkdir(parents=True, exist_ok=True)
         path = shards / f"rank-{ranks.rank}.safetensors"
         with atomic(path) as partial:
             safetensors.torch.save_file(tensors, partial)
@@ -154,8 +165,8 @@ def _stored_tensors(folder: Path) -> Iterator[tuple[safe_open, str]]:
 @torch.no_grad()
 def load(folder: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
     """With no optimizer, the weights alone."""
-    local, own = _own_parameters(model, optimizer) if optimizer else (None, {})
     parameters = dict(model.named_parameters())
+    local, own = _own_parameters(parameters, optimizer) if optimizer else (None, {})
     for file, key in _stored_tensors(folder):
         name, kind = key.split("/")
         if name not in parameters:

@@ -1,68 +1,138 @@
-"""A run's exports: the last step in model/, the best in best/, and under LoRA an adapter beside each."""
+"""A run's exports: the last step in model/, the best in best/, and under LoRA an adapter beside each.
 
-from dataclasses import dataclass
+Each holds a mark, run.json, with the run's id and the checksums of the files that the run wrote. So a run replaces
+no file of a user's. Only rank 0 calls these functions.
+"""
+
+import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from configurator import InputError
-from engine.ranks import Report
+from configurator import InputError, Settings
+from engine.lora import adapted_layers
+from harness.checkpoint import require_finite
+from harness.files import atomic, checksum, write_json
 from harness.origin import Origin
 from harness.runfolder import RunFolder
+from harness.settings import MARK, read_mark
 from model import Model
 from pretrained.hub import split_revision
+from pretrained.loading import SMALL_FILES, export_adapter, export_model
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
-def require_finite(model: nn.Module, step: int) -> None:
-    trained = [p.detach() for p in model.parameters() if p.requires_grad]
-    if not nn.utils.get_total_norm(trained).isfinite():
-        raise InputError(
-            f"the weights have overflowed by step {step}, and are not saved; earlier checkpoints are kept. "
-            "Go on with a lower --lr and --change_lr"
-        )
+def export(run: RunFolder, model: Model, origin: Origin, mark: dict[str, Any], is_best: bool) -> None:
+    """`mark` has the step, and for the best step its score too."""
+    require_finite(dict(model.named_parameters()), mark["step"])
+    # The adapter goes first. The model's mark says that the step is kept, so a kill between the two repeats both.
+    if run.config["lora_rank"]:
+        base = _base_name(run.config["model"], origin)
+        _write(run, run.best_adapter if is_best else run.adapter, mark, lambda to: export_adapter(model, base, to))
+    if adapted_layers(model):
+        mark = mark | {"merged_lora": True}
+
+    def load_exact() -> Model:
+        """The source in fp32, for adapters that were trained on its rounded weights."""
+        return origin.load(torch.device("cpu"))
+
+    _write(run, run.best if is_best else run.model, mark, lambda to: export_model(model, origin.source, to, load_exact))
 
 
-@dataclass(frozen=True)
-class Exporter:
-    """Only rank 0 calls its methods."""
+def _base_name(model: str, origin: Origin) -> str | None:
+    """The model that peft puts the adapter on."""
+    if origin.checkpoints:  # peft cannot load a checkpoint, and the folder under it has other weights
+        return None
+    if Path(model).is_dir():
+        return str(origin.source.resolve())
+    repo, _ = split_revision(model)
+    return f"{repo}@{origin.commit}"
 
-    folder: RunFolder
-    model: Model
-    origin: Origin
-    settings: dict[str, Any]
 
-    def keep_if_best(self, step: int, score: float) -> None:
-        """Among equal scores, the earliest step stays."""
-        best = self.folder.exported(self.folder.best)
-        # Step 0 replaces an earlier step 0, since the settings may change until a first step is taken.
-        if not best or score > best["pass@1"] or step == best["step"] == 0:
-            self._write(self.folder.best, self.folder.best_adapter, {"step": step, "pass@1": score})
+def _write(run: RunFolder, folder: Path, mark: dict[str, Any], write: Callable[[Path], None]) -> None:
+    _require_ours(run, folder)
+    written_before = _own_mark(run, folder).get("crc32")
+    with atomic(folder) as partial:
+        write(partial)
+        crc32 = {path.name: checksum([path]) for path in sorted(partial.iterdir())}
+        if written_before is not None:  # this export may have a file that the last one lacked
+            _refuse_to_replace(_files_like(folder, sorted(crc32.keys() - written_before.keys())))
+        (partial / MARK).write_text(json.dumps({"run_id": run.config["run_id"], **mark, "crc32": crc32}))
 
-    def finish(self, report: Report) -> None:
-        step = self.settings["max_steps"]
-        self._write(self.folder.model, self.folder.adapter, {"step": step})
-        if self.settings["lora_rank"] and self.origin.checkpoints:
-            report(f"adapter/ needs its base: python eval.py --model={self.settings['model']} --export=FOLDER")
-        best = self.folder.exported(self.folder.best) if self.settings["validation"] else None
-        self.folder.finish(step, best)
 
-    def _write(self, model_folder: Path, adapter_folder: Path, mark: dict[str, Any]) -> None:
-        require_finite(self.model, mark["step"])
-        # The adapter goes first. The model's mark says that the step is kept, so a kill between the two repeats both.
-        if self.settings["lora_rank"]:
-            self.folder.export_adapter(self.model, self._base_name(), mark, adapter_folder)
-        self.folder.export(self.model, self.origin.source, model_folder, mark, self._load_exact)
+def exported(run: RunFolder, folder: Path) -> dict[str, Any]:
+    """The mark of the model or adapter in the folder, if this run wrote one there."""
+    return _own_mark(run, folder) if _files_like(folder, ["model.safetensors", "adapter_model.safetensors"]) else {}
 
-    def _load_exact(self) -> Model:
-        return self.origin.load(torch.device("cpu"))
 
-    def _base_name(self) -> str | None:
-        """The model that peft puts the adapter on."""
-        if self.origin.checkpoints:  # peft cannot load a checkpoint, and the folder under it has other weights
-            return None
-        if Path(self.settings["model"]).is_dir():
-            return str(self.origin.source.resolve())
-        repo, _ = split_revision(self.settings["model"])
-        return f"{repo}@{self.origin.commit}"
+def best_step(run: RunFolder) -> dict[str, Any]:
+    """The mark of best/, with its "step" and its "pass@1". It is empty while there is no score to beat."""
+    mark = exported(run, run.best)
+    return mark if mark.get("pass@1") is not None else {}
+
+
+def set_best_score(run: RunFolder, score: float | None, scored_with: int) -> None:
+    write_json(run.best / MARK, read_mark(run.best) | {"pass@1": score, "scored_with": scored_with})
+
+
+def is_exported(run: RunFolder) -> bool:
+    has_adapter = (run.adapter / "adapter_model.safetensors").exists()
+    return (run.model / "model.safetensors").exists() and (has_adapter or not run.config["lora_rank"])
+
+
+# Whose files these are
+
+
+def require_room_to_export(run: RunFolder, settings: Settings) -> None:
+    """Refuse now, and not after training, if an export would replace a user's file."""
+    _require_ours(run, run.model)
+    if settings.lora_rank:
+        _require_ours(run, run.adapter)
+    if settings.validation:
+        _require_ours(run, run.best)
+    if settings.validation and settings.lora_rank:
+        _require_ours(run, run.best_adapter)
+
+
+def mark_old_model(run: RunFolder) -> None:
+    """Call this before config.json gains "marks"."""
+    if _has_unmarked_model(run):
+        write_json(run.model / MARK, {"run_id": run.config["run_id"]})
+
+
+def _has_unmarked_model(run: RunFolder) -> bool:
+    """A run whose config.json lacks "marks" exported model/ without one."""
+    return bool(run.config) and "marks" not in run.config and (run.model / "config.json").is_file()
+
+
+def _own_mark(run: RunFolder, folder: Path) -> dict[str, Any]:
+    mark = read_mark(folder)
+    return mark if run.config and mark.get("run_id") == run.config["run_id"] else {}
+
+
+def _require_ours(run: RunFolder, folder: Path) -> None:
+    mark = _own_mark(run, folder)
+    if folder.is_file():
+        foreign = [folder]
+    elif mark:
+        written = mark.get("crc32", {})
+        foreign = [path for path in _files_like(folder, written) if checksum([path]) != written[path.name]]
+    elif folder == run.model and _has_unmarked_model(run):
+        foreign = _files_like(folder, [MARK])
+    elif folder in (run.adapter, run.best_adapter):
+        foreign = _files_like(folder, [*_ADAPTER_FILES, MARK])
+    else:
+        foreign = _files_like(folder, [*SMALL_FILES, "model.safetensors", MARK])
+    _refuse_to_replace(foreign)
+
+
+def _files_like(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+
+
+def _refuse_to_replace(paths: list[Path]) -> None:
+    if paths:
+        raise InputError(f"{paths[0]} is not from this run, or was edited, and would be replaced; move it away")

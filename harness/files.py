@@ -38,6 +38,14 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
+def _usual_mode(unused: Path) -> int:
+    """The mode that the umask, or the folder's ACL, gives a new file here."""
+    unused.touch()
+    mode = unused.stat().st_mode
+    unused.unlink()
+    return mode
+
+
 def _copy_the_rest(old: Path, new: Path) -> None:
     """Copy into the new folder whatever the old one holds under other names."""
     replaced = os.listdir(new)
@@ -62,7 +70,12 @@ def atomic(path: Path) -> Iterator[Path]:
         old.rename(path)
     remove(partial)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = _usual_mode(partial)
         yield partial
+        for written in (partial, *partial.glob("*")):
+            if written.is_file() and written.stat().st_mode != mode:  # safetensors lets only its owner read a file
+                written.chmod(mode)
         if path.is_dir():
             _copy_the_rest(path, partial)
         for written in partial.glob("*"):

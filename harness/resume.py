@@ -1,171 +1,289 @@
-"""Whether a command may go on with the run in its folder, from which step, and what it records there.
+"""The start of a run, new or resumed: what it reads, whether it may go on in its folder, and from which step.
 
-Only rank 0 calls these, since only it has read the folder.
+A dry run makes the same start. `stored` is the config.json of a run that has trained, and is empty for a new one.
 """
 
 import json
-import re
+import shlex
+import uuid
 import zlib
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from configurator import InputError
+from configurator import InputError, Settings
 from engine.chat import Chat
-from engine.ranks import Report
-from harness import checkpoint
+from engine.ranks import Ranks, Report
+from harness import checkpoint, code, exports
 from harness.custom_rewards import reward_terms
 from harness.files import checksum
 from harness.grading import Grader
 from harness.origin import Origin
+from harness.prompts import Prompts, make_prompts
 from harness.runfolder import RunFolder
-from harness.sets import Prompts, Sets
-from harness.settings import EVALUATION, NO_EFFECT, ROOT, SCHEDULE, at_recorded_commit
+from harness.sets import Sets, load_sets
+from harness.settings import EVALUATION, NO_EFFECT, SCHEDULE, at_recorded_commit
 from pretrained.hub import snapshot_commit, split_revision
 from pretrained.loading import SMALL_FILES, describe_config, weight_files
 
-GO_ON = "raise --max_steps to go on, or choose another --out_dir"
-
-# A run of an earlier release is told these once.
-_REWARDS_SINCE_RELEASE = (
-    "rewards see the white space after a prefilled <think>; those in TRL's signature see no special tokens, and get "
-    "the training data's format of completions in evaluations too; an answer with no reward takes no part in the update"
-)
-_VERIFIER_SINCE_RELEASE = "the built-in verifier reads more forms of an answer, such as ** as a power outside a box"
-
 DESCRIPTION = "model's config or tokenizer_crc32"
-_RECORDED_PROMPTS = 64
-_COMPARED_QUESTIONS = 20_000  # under the tokenizer of an earlier release
-_RELEASED_DATE_FORMAT = "%d %b %Y"  # earlier releases gave every template the date in this format
+_GO_ON = "raise --max_steps to go on, or choose another --out_dir"
+
+_Config = dict[str, Any]
 
 
-def check_same_settings(folder: RunFolder, settings: dict[str, Any], grader: Grader) -> None:
+class _Position(NamedTuple):
+    step: int
+    checkpoint: Path | None
+    finished: bool
+    config: _Config
+
+
+@dataclass(frozen=True)
+class Start:
+    """All that is known of a run before its model's weights are read."""
+
+    grader: Grader
+    origin: Origin
+    prompts: Prompts
+    code: code.Code
+    step: int  # the last one that is done
+    checkpoint: Path | None  # of that step
+    finished: bool  # nothing is left to do
+    config: _Config  # to be written to config.json
+
+
+def find_start(settings: Settings, folder: RunFolder, ranks: Ranks, report: Report) -> Start:
+    """All ranks call this. The cheap checks come first, and nothing is written but the lock."""
+    # 1. The code, the reward and the data.
+    program = code.program_code()
+    stored = ranks.first(folder.read)
+    sets = load_sets(settings, report, stored)
+    source = code.with_reward(program, sets.grader.files)
+    model = ranks.first(lambda: _claim(folder, settings, sets.grader, source))
+
+    # 2. The prompts, which need only the model's config and tokenizer.
+    origin = Origin(model, settings.transformers_layers)
+    if origin.checkpoints:
+        report(f"note: a resume will need {settings.model}, which its run may prune; eval.py --export makes a copy")
+    prompts = make_prompts(sets.problems, sets.benchmarks, origin, settings, report)
+
+    # 3. The step to start from.
+    position = ranks.first(lambda: _find_position(folder, settings, sets, origin, prompts.chat, source, report))
+    if position.checkpoint and not stored["own_head"]:
+        origin.own_head = False  # the checkpoint has no head of its own to load
+    return Start(sets.grader, origin, prompts, source, *position)
+
+
+def _claim(folder: RunFolder, settings: Settings, grader: Grader, source: code.Code) -> str:
+    """Take the folder, unless it holds a run of other settings or other code. Returns the model to load."""
+    folder.require_writable()
+    if not settings.dry_run:
+        folder.claim()
+    check_same_settings(folder, settings, grader)
+    _check_same_code(folder, settings, source)
+    return _at_one_commit(settings.model, folder.read())
+
+
+def _find_position(
+    folder: RunFolder, settings: Settings, sets: Sets, origin: Origin, chat: Chat, source: code.Code, report: Report
+) -> _Position:
+    stored = folder.read()
+    config = _config(folder, settings, sets, origin, chat, source)
+    notes = _check_same_inputs(folder, config, sets, origin, chat)
+    if _is_finished(folder, settings.max_steps):
+        earlier = "" if stored.get("version") == code.VERSION else " under another version of the code"
+        report(f"{folder.path} holds this run, finished{earlier}; {_GO_ON}")
+        return _Position(settings.max_steps, None, True, config)
+    exports.require_room_to_export(folder, settings)
+    step, saved = _newest_checkpoint(folder, settings.max_steps, report)
+    config["changes"] = _changes(stored, config, step, notes, code.edits_since(stored, source), report)
+    return _Position(step, saved, False, config)
+
+
+def _config(
+    folder: RunFolder, settings: Settings, sets: Sets, origin: Origin, chat: Chat, source: code.Code
+) -> _Config:
+    small_files = sorted(path for pattern in SMALL_FILES for path in origin.config_folder.glob(pattern))
+    return {
+        "format": checkpoint.FORMAT,
+        "version": code.VERSION,
+        "run_id": folder.config.get("run_id", uuid.uuid4().hex),
+        "marks": True,
+        **vars(settings),
+        **sets.checksums,
+        DESCRIPTION: _description(origin.config_folder, chat.tokenizer, chat.eos_ids),
+        "reward_crc32": checksum(sets.grader.files),
+        "text_completions": sets.grader.text_completions,
+        "model_record": {"commit": origin.commit, "files_crc32": checksum(filter(Path.is_file, small_files))},
+        "data_record": sets.record,
+        "code": code.checksums(source),
+        "code_copy": code.copy_name(source),
+        "working_dir": str(Path.cwd()),
+    }
+
+
+def record_start(folder: RunFolder, start: Start, model_crc32: int) -> None:
+    """Rank 0's first write, once the checkpoint has loaded. It cuts the logs back to the step that is done."""
+    code.keep_copy(start.code, folder.path)
+    exports.mark_old_model(folder)
+    config = start.config | {"model_crc32": model_crc32, "own_head": start.origin.own_head}
+    first_step = start.step + 1 if start.step else 0  # without a checkpoint, the evaluation of step 0 is repeated too
+    folder.begin(config, first_step)
+
+
+# Whether it is the same run
+
+
+def check_same_settings(folder: RunFolder, settings: Settings, grader: Grader) -> None:
+    stored = folder.read()
     free = [*NO_EFFECT, *EVALUATION]
     free.remove("transformers_layers")  # a checkpoint names its weights after the layers that ran
-    if settings["change_lr"]:
+    if settings.change_lr:
         free += SCHEDULE
-    if _same_reward(folder, settings["reward"], grader):
+    if stored and _same_reward(stored, settings.reward, grader):
         free.append("reward")
-    folder.check(settings, free)
+    changed = [name for name in _differing(stored, vars(settings)) if name not in free]
+    if not changed:
+        return
+    differences = [f"--{name} was {stored[name]!r} and is now {getattr(settings, name)!r}" for name in changed]
+    flags = " ".join(_flag(name, stored[name]) for name in changed)
+    if set(changed) <= set(SCHEDULE):
+        flags += ", or with --change_lr=true"
+    raise InputError(
+        f"{folder.path} holds another run: {'; '.join(differences)}. "
+        f"That run goes on with {flags}. For a new one, choose another --out_dir"
+    )
 
 
-def _same_reward(folder: RunFolder, spec: str, grader: Grader) -> bool:
+def _differing(stored: _Config, values: _Config) -> list[str]:
+    return [name for name, value in values.items() if stored.get(name, value) != value]
+
+
+def _flag(name: str, value: Any) -> str:
+    text = "auto" if value is None else str(value)
+    return f"--{name}={text.lower() if isinstance(value, bool) else shlex.quote(text)}"
+
+
+def _same_reward(stored: _Config, spec: str, grader: Grader) -> bool:
     """Whether --reward names the stored functions, in files that are only spelled otherwise or have moved."""
-    same_contents = folder.stored("reward_crc32") == checkpoint.checksum(grader.files)
+    same_contents = stored["reward_crc32"] == checksum(grader.files)
 
     def functions(spec: str) -> list[tuple[Any, ...]]:
         if same_contents:
             return [(name, weight) for _, name, weight in reward_terms(spec)]
         return [(Path(file).resolve(), name, weight) for file, name, weight in reward_terms(spec)]
 
-    return functions(folder.stored("reward", "")) == functions(spec)
+    return functions(stored["reward"]) == functions(spec)
 
 
-def check_same_inputs(
-    folder: RunFolder, sets: Sets, prompts: Prompts, origin: Origin, report: Report
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Compare all but the weights with what the run last had.
-
-    Returns the entries for config.json, and a sentence on each input that is unchanged but is now read differently.
-    """
-    model = ModelRecord(origin, prompts)
-    checksums = {DESCRIPTION: model.description(), **sets.data.contents}
-    reread = {}
-    if stored := folder.trained_settings():
-        reread = sets.data.reread(prompts.chat)
-        if sentence := model.reread(stored, same_problems="data_crc32" not in folder.changed(checksums)):
-            reread[DESCRIPTION] = sentence
-        if "model_record" not in stored:
-            reread["reward"] = _REWARDS_SINCE_RELEASE if sets.grader.is_custom else _VERIFIER_SINCE_RELEASE
-    folder.check(checksums, [*EVALUATION, *reread])
-    records = {
-        "model_record": model.record(),
-        "data_record": sets.data.record,
-        "text_completions": sets.grader.text_completions,
-    }
-    return checksums | records | _check_code(folder, sets.grader, report), reread
+def _check_same_code(folder: RunFolder, settings: Settings, source: code.Code) -> None:
+    stored = folder.read()
+    edited = code.edits_since(stored, source)
+    has_steps_left = folder.finished_at() < settings.max_steps  # or else the result would be the old code's
+    if not edited or (settings.change_code and has_steps_left):
+        return
+    remedy = "pass --change_code=true" if has_steps_left else "raise --max_steps and pass --change_code=true"
+    raise InputError(
+        f"{folder.path} holds a run of other code, which differs in {', '.join(edited)}; "
+        f"its copy is in {folder.path / stored['code_copy']}. "
+        f"Choose another --out_dir, or {remedy} to go on under this code and record the change"
+    )
 
 
-def check_same_weights(folder: RunFolder, files: list[Path]) -> dict[str, Any]:
-    checksums = {"model_crc32": checkpoint.checksum(files)}
-    folder.check(checksums)
-    return checksums
+def _check_same_inputs(folder: RunFolder, config: _Config, sets: Sets, origin: Origin, chat: Chat) -> dict[str, str]:
+    """An input that is read as something else is refused, unless its bytes are the same. Returns a note on those."""
+    stored = folder.read()
+    notes = {"data_crc32": sets.note}
+    if DESCRIPTION in _differing(stored, config):
+        if "model_record" in stored:
+            same_files = stored["model_record"]["files_crc32"] == config["model_record"]["files_crc32"]
+        else:
+            same_files = stored[DESCRIPTION] == _description_without_record(origin.config_folder, chat)
+        if same_files:
+            notes[DESCRIPTION] = "the model's config and tokenizer are unchanged, but are now read differently"
+    _require_same_contents(folder, {name: config[name] for name in (DESCRIPTION, "data_crc32") if not notes.get(name)})
+    return notes
 
 
-def _check_code(folder: RunFolder, grader: Grader, report: Report) -> dict[str, Any]:
-    """Edited code only warns, since the edit may be the fix for a crash."""
-    reward = {"reward_crc32": checkpoint.checksum(grader.files)}
-    if folder.changed(reward):
-        report(f"warning: {folder.path} was last run with other contents in the --reward file")
-    files = [
-        path
-        for folder in (".", "data", "engine", "harness", "pretrained")
-        for path in sorted((ROOT / folder).glob("[a-z]*.py"))
-    ]
-    source = {path.relative_to(ROOT).as_posix(): checkpoint.checksum([path]) for path in files}
-    if edited := folder.edited(source):
-        report(f"warning: {folder.path} was last run with other source code in {', '.join(edited)}")
-    return reward | {"source_crc32": source}
+def check_same_weights(folder: RunFolder, origin: Origin) -> int:
+    """Returns their checksum."""
+    crc32 = checksum(origin.files())
+    _require_same_contents(folder, {"model_crc32": crc32})
+    return crc32
 
 
-def is_finished(folder: RunFolder, settings: dict[str, Any]) -> bool:
-    """Whether nothing is left to do. An export that was deleted is written again, if the last checkpoint is there."""
-    step = settings["max_steps"]
-    if folder.finished_at() != step:
+def _require_same_contents(folder: RunFolder, checksums: dict[str, int]) -> None:
+    stored = folder.read()
+    differences = [f"--{name.removesuffix('_crc32')} has other contents" for name in _differing(stored, checksums)]
+    if not differences:
+        return
+    message = f"{folder.path} holds another run: {'; '.join(differences)}. Undo that, or choose another --out_dir"
+    if "model_record" not in stored:
+        message += ". This run recorded no commits: if the change is on the hub, pass the old one as name@revision"
+    raise InputError(message)
+
+
+# Where it goes on, and what changes there
+
+
+def _is_finished(folder: RunFolder, max_steps: int) -> bool:
+    """An export that was deleted is written again, if the last checkpoint is there."""
+    if folder.finished_at() != max_steps:
         return False
-    exported = (folder.model / "model.safetensors").exists()
-    if settings["lora_rank"]:
-        exported = exported and (folder.adapter / "adapter_model.safetensors").exists()
-    return exported or not (folder.checkpoints / f"step-{step:06d}").is_dir()
+    return exports.is_exported(folder) or not (folder.checkpoints / f"step-{max_steps:06d}").is_dir()
 
 
-def check_exports(folder: RunFolder, settings: dict[str, Any]) -> None:
-    """Refuse now, and not after training, if an export would replace a user's file."""
-    folder.require_ours(folder.model)
-    if settings["lora_rank"]:
-        folder.require_ours(folder.adapter)
-    if settings["validation"]:
-        folder.require_ours(folder.best)
-    if settings["validation"] and settings["lora_rank"]:
-        folder.require_ours(folder.best_adapter)
-
-
-def find_start(folder: RunFolder, max_steps: int, report: Report) -> tuple[int, Path | None]:
-    """The last step that is done, and its checkpoint. A new run has 0 and None."""
+def _newest_checkpoint(folder: RunFolder, max_steps: int, report: Report) -> tuple[int, Path | None]:
     step, saved = checkpoint.find_newest(folder.checkpoints, report)
-    finished = folder.finished_at() or 0
-    if (reached := max(step, finished)) > max_steps:
-        raise InputError(f"{folder.path} is already at step {reached}; {GO_ON}")
-    if finished and not saved:
-        raise InputError(f"{folder.path} is finished and has no checkpoint to go on from; choose another --out_dir")
+    finished = folder.finished_at()
+    if max(step, finished) > max_steps:
+        raise InputError(f"{folder.path} is already at step {max(step, finished)}; {_GO_ON}")
+    if step < finished:
+        raise InputError(
+            f"{folder.path} finished at step {finished}, and has no checkpoint of that step to go on from. "
+            f"Start from --model={folder.model} in another --out_dir, "
+            f"or delete its summary.json to drop all after step {step} and train that again"
+        )
     return step, saved
 
 
-def record_start(folder: RunFolder, config: dict[str, Any], reread: dict[str, str], done: int, report: Report) -> None:
-    """Write config.json, with what changes after step `done`, and cut the logs back to that step."""
-    changes = list(folder.stored("changes", []))
-    if done:
-        changed = [name for name in folder.changed(config) if name in EVALUATION + SCHEDULE and name not in reread]
-        for name in [*changed, *reread]:
-            change = {"after_step": done, "setting": name, "from": folder.stored(name), "to": config[name]}
-            if name in reread:
-                change["why"] = reread[name]
-                report(f"note: after step {done}, {reread[name]}")
-            else:
-                report(f"--{name.removesuffix('_crc32')} changes after step {done}")
-            changes.append(change)
-    first_step = done + 1 if done else 0  # without a checkpoint, the evaluation of step 0 is repeated too
-    folder.begin(config | {"working_dir": str(Path.cwd()), "changes": changes}, first_step)
+def _changes(
+    stored: _Config, config: _Config, step: int, notes: dict[str, str], edited: list[str], report: Report
+) -> list[dict[str, Any]]:
+    """The run's earlier changes, and those that this command makes."""
+    if not step:
+        return []
+    # Steps after the checkpoint are trained again, under every change that has been made so far.
+    changes = [change | {"after_step": min(change["after_step"], step)} for change in stored.get("changes", [])]
+
+    def add(name: str, then: Any, now: Any, note: str, **more: Any) -> None:
+        changes.append({"after_step": step, "setting": name, "from": then, "to": now, **more})
+        report(f"note: after step {step}, {note}")
+
+    if stored.get("version") != code.VERSION:
+        add("version", stored.get("version"), code.VERSION, f"the run goes on under version {code.VERSION}")
+    if edited:
+        add("code", stored["code_copy"], config["code_copy"], f"the code changes in {', '.join(edited)}", files=edited)
+    for name in _differing(stored, config):
+        if notes.get(name):
+            add(name, stored[name], config[name], notes[name], why=notes[name])
+        elif name in EVALUATION + SCHEDULE or (name == "reward_crc32" and "code" not in stored):
+            add(name, stored[name], config[name], f"--{name.removesuffix('_crc32')} changes")
+    return changes
 
 
-def model_to_load(name: str, stored: dict[str, Any]) -> str:
-    """--model at one commit, which for a stored run is the one it began with. A folder's name stays as it is."""
+# Which model it is
+
+
+def _at_one_commit(name: str, stored: _Config) -> str:
+    """A hub's model at one commit, which for a stored run is the one that it began with. A folder stays as it is."""
     name = at_recorded_commit(name, stored)
-    origin = Origin(name)
     if Path(name).is_dir():
         return name
+    origin = Origin(name)
     repo, revision = split_revision(name)
     commit = origin.commit
     if stored and "model_record" not in stored and not revision:
@@ -173,87 +291,27 @@ def model_to_load(name: str, stored: dict[str, Any]) -> str:
     return f"{repo}@{commit}"
 
 
-def _cached_commit(snapshots: Path, stored: dict[str, Any]) -> str | None:
+def _cached_commit(snapshots: Path, stored: _Config) -> str | None:
     """A run that recorded no commit has usually left its own in the hub's cache, where its checksums find it."""
-    folders = sorted(snapshots.iterdir(), key=lambda folder: folder.stat().st_mtime)
-    if len(folders) == 1:
-        return None
-    for folder in folders:
+    for folder in sorted(snapshots.iterdir(), key=lambda folder: folder.stat().st_mtime):
         with suppress(InputError, OSError):  # a snapshot may hold only some of its files
-            if DESCRIPTION in stored and stored[DESCRIPTION] != _released_description(folder, Chat(folder)):
+            if DESCRIPTION in stored and stored[DESCRIPTION] != _description_without_record(folder, Chat(folder)):
                 continue
-            if checksum(weight_files(folder)) == stored.get("model_crc32"):
+            if checksum(weight_files(folder)) == stored["model_crc32"]:
                 return snapshot_commit(folder)
     return None
 
 
-@dataclass(frozen=True)
-class ModelRecord:
-    origin: Origin
-    prompts: Prompts
-
-    def description(self) -> int:
-        chat = self.prompts.chat
-        return _description(self.origin.config_folder, chat.tokenizer, chat.stop_ids)
-
-    def record(self) -> dict[str, Any]:
-        folder = self.origin.config_folder
-        files = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern) if path.is_file())
-        ids = [self.prompts.chat.prompt(problem).ids for problem in self.prompts.problems[:_RECORDED_PROMPTS]]
-        return {"commit": self.origin.commit, "files_crc32": checksum(files), "prompts_crc32": _checksum_of(ids)}
-
-    def reread(self, stored: dict[str, Any], same_problems: bool) -> str:
-        """A sentence on what the stored run will read differently. Empty if nothing is, or if this is another model."""
-        if "model_record" not in stored:
-            return self._since_release(stored)
-        then, now = stored["model_record"], self.record()
-        same_files = then["files_crc32"] == now["files_crc32"]
-        if stored[DESCRIPTION] != self.description():
-            return "the model's config and tokenizer are unchanged, but are now read differently" if same_files else ""
-        if same_problems and then["prompts_crc32"] != now["prompts_crc32"]:
-            cause = "the code that makes them has" if same_files else "the tokenizer's files have"
-            return f"the same prompts get other token ids, since {cause} changed"
-        return ""
-
-    def _since_release(self, stored: dict[str, Any]) -> str:
-        folder, chat = self.origin.config_folder, self.prompts.chat
-        released = _released_description(folder, chat)
-        if stored.get(DESCRIPTION, released) != released:
-            return ""
-        differences = []
-        if released != self.description():
-            differences.append("tokenizer.json is now read as it is, with no token added to it")
-
-        questions = [problem.question for problem in self.prompts.problems[:_COMPARED_QUESTIONS]]
-        then = _released_tokenizer(folder)(questions, add_special_tokens=False, verbose=False)["input_ids"]
-        now = chat.tokenizer(questions, add_special_tokens=False, verbose=False)["input_ids"]
-        if count := sum(old != new for old, new in zip(then, now, strict=True)):
-            differences.append(
-                f"tokenizer.json is now read as it is, so {count:,} of {len(questions):,} questions get other token ids"
-            )
-
-        date_formats = set(re.findall(r"""strftime_now\(["'](.*?)["']\)""", str(chat.tokenizer.chat_template)))
-        if date_formats - {_RELEASED_DATE_FORMAT}:
-            differences.append("the chat template now gets its fixed date in the format that it asks for")
-        return "; ".join(differences)
-
-
-def _description(folder: Path, tokenizer: Any, stop_ids: Collection[int]) -> int:
+def _description(folder: Path, tokenizer: Any, eos_ids: Collection[int]) -> int:
     """A checksum of all but the weights that shapes the policy, leaving out what an export rewrites."""
     vocabulary = sorted(tokenizer.get_vocab().items())
-    return _checksum_of([describe_config(folder), tokenizer.chat_template, vocabulary, sorted(stop_ids)])
+    parts = [describe_config(folder), tokenizer.chat_template, vocabulary, sorted(eos_ids)]
+    return zlib.crc32(json.dumps(parts).encode())
 
 
-def _released_description(folder: Path, chat: Chat) -> int:
-    tokenizer = _released_tokenizer(folder)
-    return _description(folder, tokenizer, (chat.stop_ids | {tokenizer.eos_token_id}) - {None})
-
-
-def _released_tokenizer(folder: Path) -> Any:
+def _description_without_record(folder: Path, chat: Chat) -> int:
+    """A run whose config.json lacks "model_record" described the tokenizer as AutoTokenizer reads it."""
     from transformers import AutoTokenizer  # slow to import
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-
-def _checksum_of(value: object) -> int:
-    return zlib.crc32(json.dumps(value).encode())
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return _description(folder, tokenizer, (chat.eos_ids | {tokenizer.eos_token_id}) - {None})

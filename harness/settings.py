@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import configurator
-from configurator import InputError
+from configurator import InputError, Settings
 from engine.ranks import Report
-from harness.trackers import require_tensorboard, require_wandb
+from harness.code import ROOT
+from harness.trackers import require_packages
 from pretrained.hub import split_revision
 
 MAX_EVAL_SAMPLES = 65_536
 _MAX_ANSWERS = 2**20  # in one step
 
-ROOT = Path(__file__).parent.parent
 MARK = "run.json"  # in an exported model: whose it is, and of which step
 
 # These change only speed or memory, and the results by rounding at most.
@@ -48,26 +48,43 @@ LOGGING = (
 )
 # What these name or build is compared by its checksum, so their own spelling may change.
 BY_CONTENT = ("model", "data", "eval_data", "question_template", "raw_prompts", "train_on_test")
-NO_EFFECT = (*SPEED_ONLY, *LOGGING, *BY_CONTENT, "max_steps", "change_lr")
+NO_EFFECT = (*SPEED_ONLY, *LOGGING, *BY_CONTENT, "max_steps", "change_lr", "change_code")
 
 # These may change on a resume, the schedule only with --change_lr. The change is recorded.
-EVALUATION = ("eval_data_crc32", "eval_limit", "eval_samples", "eval_temperature", "eval_top_p", "verified")
+EVALUATION = (
+    "eval_data_crc32",
+    "eval_limit",
+    "eval_samples",
+    "eval_temperature",
+    "eval_top_p",
+    "verified",
+    "scored_by",
+)
 SCHEDULE = ("lr", "warmup_steps", "decay_steps")
 
 # Keys of config.json that are the run's own book-keeping. Runs that differ only in these are the same experiment.
-RECORDS = ("format", "run_id", "marks", "changes", "working_dir", "source_crc32", "model_record", "data_record")
+RECORDS = (
+    "format",
+    "version",
+    "run_id",
+    "marks",
+    "changes",
+    "working_dir",
+    "code",
+    "code_copy",
+    "source_crc32",
+    "model_record",
+    "data_record",
+)
 
 
-def check_settings(settings: dict[str, Any]) -> None:
+def check_settings(settings: Settings) -> None:
     _check_ranges(settings)
     _check_combinations(settings)
-    if settings["tensorboard"]:
-        require_tensorboard()
-    if settings["wandb_project"]:
-        require_wandb()
+    require_packages(settings)
 
 
-def _check_ranges(settings: dict[str, Any]) -> None:
+def _check_ranges(settings: Settings) -> None:
     require = partial(configurator.require, settings)
     require("model data out_dir", lambda x: x.strip(), "given")
     require("group_size", lambda x: x >= 2, "2 or more, since answers are compared within a group")
@@ -86,36 +103,36 @@ def _check_ranges(settings: dict[str, Any]) -> None:
     require("eval_top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
     require("dual_clip", lambda x: x == 0 or x > 1, "above 1, or 0 for none")
 
-    require("group_size updates_per_rollout", lambda x: x <= 1024, "at most 1,024")
+    require("group_size updates_per_rollout dapo_rounds", lambda x: x <= 1024, "at most 1,024")
     require("eval_samples", lambda x: x <= MAX_EVAL_SAMPLES, f"at most {MAX_EVAL_SAMPLES:,}")
-    most_prompts = _MAX_ANSWERS // settings["group_size"]
+    most_prompts = _MAX_ANSWERS // settings.group_size
     require("prompts_per_step", lambda x: x <= most_prompts, "small enough for a million answers a step")
 
 
-def _check_combinations(settings: dict[str, Any]) -> None:
-    if settings["validation"] and not settings["eval_every"]:
+def _check_combinations(settings: Settings) -> None:
+    if settings.validation and not settings.eval_every:
         raise InputError("--eval_every must be above 0, for --validation to find the best step")
-    if settings["minibatches"] > settings["prompts_per_step"]:
+    if settings.minibatches > settings.prompts_per_step:
         raise InputError(
-            f"--minibatches={settings['minibatches']} needs as many --prompts_per_step, since groups stay whole"
+            f"--minibatches={settings.minibatches} needs as many --prompts_per_step, since groups stay whole"
         )
-    if settings["rcc_delta"] == "conditioned" and not settings["bicc"]:
+    if settings.rcc_delta == "conditioned" and not settings.bicc:
         raise InputError("--rcc_delta=conditioned needs the context of --bicc=true")
-    if settings["unrelated_context"] and not settings["bicc"]:
+    if settings.unrelated_context and not settings.bicc:
         raise InputError("--unrelated_context needs --bicc=true")
-    if settings["variance_every"] and not (settings["rcc"] and settings["prompts_per_step"] > 1):
+    if settings.variance_every and not (settings.rcc and settings.prompts_per_step > 1):
         raise InputError("--variance_every needs --rcc=true, and --prompts_per_step of 2 or more")
-    if settings["variance_every"] and settings["rcc_against"] == "old":
+    if settings.variance_every and settings.rcc_against == "old":
         raise InputError("--variance_every measures before a rollout's first update, so it needs --rcc_against=ref")
 
 
-def check_method(settings: dict[str, Any], ranks: int, report: Report) -> None:
+def check_method(settings: Settings, ranks: int, report: Report) -> None:
     """Refuse a method that this many ranks cannot run, and warn of one that does nothing."""
-    if settings["unrelated_context"] and settings["prompts_per_step"] < 2 * ranks:
+    if settings.unrelated_context and settings.prompts_per_step < 2 * ranks:
         raise InputError("--unrelated_context needs a --prompts_per_step that gives each rank 2 or more")
-    one_update = settings["minibatches"] == 1 and settings["updates_per_rollout"] == 1
-    against_old = settings["rcc"] and settings["rcc_against"] == "old"
-    if one_update and against_old and settings["rcc_delta"] != "conditioned":
+    one_update = settings.minibatches == 1 and settings.updates_per_rollout == 1
+    against_old = settings.rcc and settings.rcc_against == "old"
+    if one_update and against_old and settings.rcc_delta != "conditioned":
         report("warning: with one update a rollout, π_θ is π_old, so RCC corrects nothing; see --minibatches")
 
 

@@ -30,9 +30,9 @@ def stopped(tiny, tmp_path, monkeypatch):
     """A run that got a signal during step 3."""
 
     def stop(number=signal.SIGTERM):
-        plain = train.Run.save
+        plain = train.Loop.save
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
-            patch.setattr(train.Run, "save", lambda run, i: (i == 3 and os.kill(os.getpid(), number), plain(run, i)))
+            patch.setattr(train.Loop, "save", lambda run, i: (i == 3 and os.kill(os.getpid(), number), plain(run, i)))
             train.main(flags(tiny, tmp_path, **RUN))
         assert exit.value.code == 128 + number and steps(tmp_path) == [2, 3]
 
@@ -168,14 +168,11 @@ def test_wandb_gets_every_metric_offline(tiny, tmp_path, monkeypatch):
         assert b"grad_norm" in stored.read_bytes() and repr(row["grad_norm"]).encode() in stored.read_bytes()
 
 
-def test_an_edited_reward_warns_and_an_edited_row_is_refused(tiny, tmp_path, capsys):
-    data, reward = tmp_path / "d.jsonl", tmp_path / "r.py"
-    argv = flags(tiny, tmp_path / "out", data=data, reward=f"{reward}:f")
+def test_an_edited_row_is_refused(tiny, tmp_path):
+    data = tmp_path / "d.jsonl"
+    argv = flags(tiny, tmp_path / "out", data=data, max_steps=1)
     data.write_text('{"question": "q", "level": 1}')
-    for value in (1, 0):
-        reward.write_text(f"def f(response, problem): return {value}")
-        train.main(argv)
-        assert ("other contents in the --reward file" in capsys.readouterr().out) == (value == 0)
+    train.main(argv)
     data.write_text('{"question": "q", "level": 2}')
     with pytest.raises(SystemExit, match="--data has other contents"):
         train.main(argv)

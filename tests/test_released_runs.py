@@ -22,12 +22,10 @@ import pytest
 
 import eval as evaluation
 import train
+from harness.code import VERSION
 
 STORED = Path(__file__).parent / "stored"
 RUNS = json.loads((STORED / "runs.json").read_text())
-
-# Today's code reads the questions or golds of these runs in another way than their release did.
-READ_DIFFERENTLY = {"a220064-options", "a220064-listed", "c63f66b-golds"}
 
 
 @pytest.fixture
@@ -52,9 +50,17 @@ def test_a_released_run_goes_on(name, run):
     new_rows = logged(run)[len(logged(STORED / name)) :]
     assert [row["step"] for row in new_rows] == [3, 4]
     assert (run / "model" / "model.safetensors").exists()
-    if name not in READ_DIFFERENTLY:
-        for metric in ("grad_norm", "reward"):
-            assert [row[metric] for row in new_rows] == pytest.approx(RUNS[name][metric], rel=1e-3)
+    for metric in ("grad_norm", "reward"):
+        assert [row[metric] for row in new_rows] == pytest.approx(RUNS[name][metric], rel=1e-3)
+    changes = json.loads((run / "config.json").read_text())["changes"]
+    assert changes == [{"after_step": 2, "setting": "version", "from": None, "to": VERSION}]
+
+
+@pytest.mark.parametrize("name", ["c3ae915-paper"])
+def test_the_refusal_of_a_stored_paper_run_gives_the_flag_that_goes_on(name, run):
+    command = [word for word in RUNS[name]["command"].split() if word != "--rcc_cov=step"]
+    with pytest.raises(SystemExit, match=r"goes on with --rcc_cov=step\."):
+        train.main([*command, "--max_steps=4"])
 
 
 @pytest.mark.parametrize("name", ["c63f66b-lora", "c63f66b-golds", "c3ae915-lora"])
@@ -63,8 +69,5 @@ def test_a_released_checkpoint_gets_the_scores_that_its_run_logged(name, run):
 
     scores = json.loads(Path("scores.json").read_text())["validation"]
     at_step_2 = logged(run)[-1]
-    metrics = ["problems", "samples", "length", "cut"]
-    if name not in READ_DIFFERENTLY:
-        metrics.append("pass@1")
-    for metric in metrics:
+    for metric in ("problems", "samples", "length", "cut", "pass@1"):
         assert scores[metric] == pytest.approx(at_step_2[f"eval/validation/{metric}"])

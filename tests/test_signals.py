@@ -23,7 +23,7 @@ os.execv(sys.argv[1], sys.argv[1:])
 TRAIN_UNTIL_A_SIGNAL = """
 import os, signal, sys, train
 
-def save(run, step, plain_save=train.Run.save):
+def save(run, step, plain_save=train.Loop.save):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
@@ -33,7 +33,7 @@ def save(run, step, plain_save=train.Run.save):
     print("to a terminal that is gone", file=sys.stderr, flush=True)
     plain_save(run, step)
 
-train.Run.save = save
+train.Loop.save = save
 train.main()
 """
 AN_ENDLESS_STEP = """
