@@ -23,7 +23,7 @@ from pretrained.hub import split_revision
 INSTRUCTION = r"Work through the problem step by step, and put your final answer in \boxed{}."
 
 _BUILT_IN = ("arithmetic", "arithmetic-validation", "equations", "equations-validation")
-_NAMED = {  # the data set on the hub, and the file in it
+NAMED = {  # the data set on the hub, and the file in it
     "dapo": ("BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet"),
     "math500": ("HuggingFaceH4/MATH-500", "test.jsonl"),
     "amc23": ("math-ai/amc23", "test-00000-of-00001.parquet"),
@@ -145,6 +145,22 @@ def dataset_name(spec: str) -> str:
     return Path(spec.removesuffix(".gz")).stem
 
 
+def set_names(specs: str) -> dict[str, str]:
+    """The evaluation sets in a comma-separated list, by the names that they are logged under."""
+    given = split_specs(specs)
+    named = {}
+    for spec in given:
+        name = dataset_name(spec)
+        namesakes = {os.path.abspath(other) for other in given if dataset_name(other) == name}
+        if len(namesakes) > 1:  # take as much of the path as tells them apart
+            path = os.path.relpath(spec, os.path.commonpath(namesakes))
+            name = path.replace(os.sep, "-")  # a slash separates the parts of a metric's name
+        if name in named:
+            raise InputError(f"two evaluation sets are both called {name!r}; give each set once")
+        named[name] = spec
+    return named
+
+
 def some_sources(problems: list[Problem]) -> str:
     """Where the first few of these problems stand, for a message."""
     sources = [problem.source for problem in problems[:_SOURCES_SHOWN]]
@@ -161,7 +177,7 @@ def _is_built_in(spec: str) -> bool:
 
 def _is_named(spec: str) -> bool:
     name, revision = split_revision(spec)
-    return name in _NAMED and not (revision and os.path.exists(spec))
+    return name in NAMED and not (revision and os.path.exists(spec))
 
 
 def _built_in_entries(spec: str, split: str) -> Iterator[_Entry]:
@@ -192,13 +208,13 @@ def _address(spec: str, split: str) -> str:
     """The path, the glob or the hf:// address that a set is read from."""
     if _is_named(spec):
         name, revision = split_revision(spec)
-        repo, file = _NAMED[name]
+        repo, file = NAMED[name]
         if revision:
             repo += "@" + quote(revision, safe="")
         return f"hf://{repo}/{file.format(split=split)}"
     if Path(spec).suffix or "/" in spec or "*" in spec or os.path.exists(spec):
         return spec
-    names = [*_BUILT_IN, *_NAMED]
+    names = [*_BUILT_IN, *NAMED]
     similar = difflib.get_close_matches(spec.lower(), names, n=1)
     hint = f" Did you mean {similar[0]}?" if similar else ""
     raise InputError(f"unknown data set {spec!r}.{hint} Give a file, hf://owner/repo/file or: {', '.join(names)}")

@@ -311,9 +311,11 @@ def _templated_turns(text: str) -> list[dict[str, str]]:
 def asks_format(text: str) -> bool:
     """Whether the text says how to mark the final answer."""
     lower = text.lower()
-    if "\\boxed" not in lower and "answer" not in lower and "####" not in lower:  # the pattern is slow
+    # The pattern is slow, so the search starts just before the first word that it needs.
+    starts = [lower.index(word) for word in ("\\boxed", "answer", "####") if word in lower]
+    if not starts:
         return False
-    return bool(_ASKS_FORMAT.search(text))
+    return bool(_ASKS_FORMAT.search(lower, max(0, min(starts) - len("format: the final "))))
 
 
 def with_instruction(question: str, history: _Messages, instruction: str) -> str:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterable
@@ -13,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from configurator import InputError, Settings
 from data.files import Sources
 from data.overlap import Twins, find_twins
-from data.problems import Benchmarks, dataset_name, load_problems, pick, some_sources, split_specs
+from data.problems import Benchmarks, dataset_name, load_problems, pick, set_names, some_sources, split_specs
 from data.rows import READERS, RowReader
 from engine.chat import Problem
 from engine.ranks import Report
@@ -324,11 +323,7 @@ def load_benchmarks(
     """Comma-separated sets by name, each with only its first `limit` problems. A limit of 0 keeps all."""
     benchmarks: Benchmarks = {}
     verified = verified_sets(settings)
-    given = split_specs(specs)
-    for spec in given:
-        name = _name_among(spec, given)
-        if name in benchmarks:
-            raise InputError(f"two evaluation sets are both called {name!r}; give each set once")
+    for name, spec in set_names(specs).items():
         own_settings = Settings(**vars(settings) | {"reward": ""}) if name in verified else settings
         benchmarks[name] = load_set(spec, "test", own_settings, report, sources, reader)
     if unknown := verified - benchmarks.keys():
@@ -339,16 +334,6 @@ def load_benchmarks(
 def verified_sets(settings: Settings) -> set[str]:
     """The evaluation sets that the verifier grades in place of the custom reward."""
     return {name.strip() for name in settings.verified.split(",")} - {""}
-
-
-def _name_among(spec: str, specs: list[str]) -> str:
-    """A set's short name, or as much of its path as tells it from the other sets of that name."""
-    name = dataset_name(spec)
-    namesakes = {os.path.abspath(other) for other in specs if dataset_name(other) == name}
-    if len(namesakes) == 1:
-        return name
-    path = os.path.relpath(spec, os.path.commonpath(namesakes))
-    return path.replace(os.sep, "-")  # a slash separates the parts of a metric's name
 
 
 def _limited(benchmarks: Benchmarks, limit: int) -> Benchmarks:
