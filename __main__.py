@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 _SCRIPTS = ("train", "eval", "compare")
+_ROOT = Path(__file__).parent
 
 
 def main() -> None:
@@ -12,11 +13,15 @@ def main() -> None:
     if script not in _SCRIPTS:
         print(f"usage: bicc-rcc {'|'.join(_SCRIPTS)} [preset ...] [--name=value ...] [--help]")
         raise SystemExit(0 if script in ("-h", "--help") else 2)
-    # The scripts import their siblings by bare names, which must win over a model.py in the user's folder.
-    sys.path.insert(0, str(Path(__file__).parent))
     sys.argv[:2] = [f"bicc-rcc {script}"]
-    importlib.import_module(script).main()
+    if (_ROOT / "pyproject.toml").is_file():  # after `pip install -e`, this is the checkout, with its plain imports
+        sys.path.insert(0, str(_ROOT))
+        importlib.import_module(script).main()
+    else:
+        importlib.import_module(f"bicc_rcc.{script}").main()
 
 
 if __name__ == "__main__":
+    if not sys.flags.safe_path:
+        del sys.path[0]  # -m put the current folder here, where its data.py would hide the one beside a reward
     main()

@@ -1,8 +1,6 @@
-"""A user's reward functions: the syntax of --reward, importing them, and calling them."""
+"""A user's reward functions: the syntax of --reward, their signatures, what TRL would pass them, and calling them."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import math
 import os
@@ -11,11 +9,10 @@ import signal
 import sys
 import threading
 import traceback
-import zlib
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -24,6 +21,7 @@ from torch import nn
 
 from configurator import InputError
 from engine.chat import Problem
+from harness.user_modules import import_source
 
 VERIFIER = "verifier"  # the built-in one, in --reward
 _TERM = re.compile(
@@ -31,11 +29,6 @@ _TERM = re.compile(
     r"(?:\*(?P<weight>-?\d*\.?\d+(?:e-?\d\d?)?))?"
     r"(?:, *|$)"
 )
-
-CONCURRENT_CALLS = 64  # of async rewards, on each rank
-SLOW_SECONDS = 120.0  # after which a running reward is named in a warning
-_REPEAT_SECONDS = 2.0  # between interruptions of a reward that has not ended
-_OUR_FILES = ("grading.py", "custom_rewards.py")
 
 SIGNATURES = "a reward is f(response, problem) for one answer, or f(prompts, completions, **kwargs) as in TRL"
 _TRL_NAMES = {"prompts", "completions", "completion_ids"}
@@ -45,9 +38,17 @@ _OTHER_TRAINERS = (  # and the parameters that give their functions away
     ("OpenRLHF", {"queries", "labels"}),
 )
 
-__path__: list[str] = []  # a module that has this is a package
+_CONCURRENT_CALLS = 64  # of async rewards, on each rank
+_THREADS = min(32, (os.cpu_count() or 1) + 4)  # for asyncio.to_thread, as in Python's own pool
+SLOW_SECONDS = 120.0  # after which a running reward is named in a warning
+_REPEAT_SECONDS = 2.0  # between interruptions of a reward that has not ended
 
-_NOT_PASSED = ("prompt", "completion")  # TRL keeps these columns back
+
+class RewardError(Exception):
+    """A custom reward failed, or was stopped."""
+
+
+# From --reward to functions
 
 
 class Term(NamedTuple):
@@ -72,159 +73,6 @@ def reward_terms(spec: str) -> list[Term]:
     return terms
 
 
-class RewardError(Exception):
-    """A custom reward failed, or was stopped."""
-
-
-class _Interrupted(BaseException):
-    """Raised inside a reward that must stop. `except Exception` does not catch it."""
-
-
-class Call(NamedTuple):
-    reward: str  # as in --reward=file.py:function, for messages
-    where: str  # the problem, for messages
-    start: Callable[[], Any]  # returns the function's result, or an awaitable of it
-    read: Callable[[Any], Any]  # checks and converts that result
-
-
-class Caller:
-    def __init__(self) -> None:
-        self._runner = asyncio.Runner()  # one loop for the whole run, since a judge's client is bound to it
-        self._running: list[Call] = []
-        self._stopping = False
-
-    def run(self, calls: list[Call]) -> list[Any]:
-        """Each call's result. Plain functions run in turn, and then all the async ones together."""
-        results: list[Any] = [None] * len(calls)
-        waiting: dict[int, Awaitable[Any]] = {}
-        try:
-            with _ctrl_c_gets_through():
-                for i, call in enumerate(calls):
-                    with self._watching(call):
-                        result = call.start()
-                        if inspect.isawaitable(result):
-                            waiting[i] = result
-                        else:
-                            results[i] = call.read(result)
-                if waiting:
-                    self._await_all(calls, waiting, results)
-        except _Interrupted:  # in the event loop, while the rewards were waiting
-            raise _stopped(self._running[0] if self._running else calls[0]) from None
-        finally:
-            self._running.clear()
-            for awaitable in waiting.values():
-                if inspect.iscoroutine(awaitable) and inspect.getcoroutinestate(awaitable) == inspect.CORO_CREATED:
-                    awaitable.close()  # or Python would warn of each one that a failure left unstarted
-        return results
-
-    def _await_all(self, calls: list[Call], waiting: dict[int, Awaitable[Any]], results: list[Any]) -> None:
-        """Fill in the results of the async calls. Each of a bounded number of workers awaits one at a time."""
-        queue = deque(waiting.items())
-
-        async def work() -> None:
-            while queue:
-                i, awaitable = queue.popleft()
-                with self._watching(calls[i]):
-                    results[i] = calls[i].read(await awaitable)
-
-        loop = self._runner.get_loop()
-        workers = [loop.create_task(work()) for _ in range(min(CONCURRENT_CALLS, len(waiting)))]
-        try:
-            done, _ = loop.run_until_complete(asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION))
-        finally:  # after a failure or a signal, the other calls are not needed
-            queue.clear()
-            for worker in workers:
-                worker.cancel()
-            loop.run_until_complete(asyncio.gather(*workers, return_exceptions=True))
-        for worker in done:
-            worker.result()  # raises its error, if it had one
-
-    @contextmanager
-    def _watching(self, call: Call) -> Iterator[None]:
-        """Turn whatever ends the call into a RewardError, and warn if it takes long."""
-        warning = f"warning: {call.reward} has been running for {SLOW_SECONDS:.0f} s on {call.where}"
-        timer = threading.Timer(SLOW_SECONDS, lambda: print(warning, file=sys.stderr, flush=True))
-        timer.daemon = True
-        try:
-            try:
-                timer.start()
-                self._running.append(call)
-                self._raise_if_stopping()
-                yield
-                self._raise_if_stopping()  # a bare `except:` swallowed the interruption, so the result is not real
-            finally:
-                self._running = [other for other in self._running if other is not call]
-                timer.cancel()
-        except _Interrupted:
-            raise _stopped(call) from None
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            raise RewardError(f"{call.reward} failed on {call.where}: {describe_error(error)}") from error
-
-    def _raise_if_stopping(self) -> None:
-        if self._stopping:
-            raise _Interrupted
-
-    def interrupt(self) -> None:
-        """For a signal's handler. A reward may hang, so a run that must stop waits for none."""
-        self._stopping = True
-        if self._running:
-            # The repeat has a signal of its own, since a second SIGTERM can mean "stop without saving".
-            signal.signal(signal.SIGUSR2, lambda number, frame: self.interrupt())
-            again = threading.Timer(_REPEAT_SECONDS, self._signal_if_running)
-            again.daemon = True
-            again.start()
-            raise _Interrupted
-
-    def _signal_if_running(self) -> None:
-        """The reward may have caught the interruption, or be waiting for a pool's hung thread."""
-        if self._running:
-            os.kill(os.getpid(), signal.SIGUSR2)
-
-
-def _stopped(call: Call) -> RewardError:
-    return RewardError(f"a signal stopped {call.reward} on {call.where}")
-
-
-@contextmanager
-def _ctrl_c_gets_through() -> Iterator[None]:
-    """Outside the training loop, Ctrl-C is a KeyboardInterrupt. Raise it again if a reward swallowed it."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    pressed = False
-
-    def note(number: int, frame: object) -> None:
-        nonlocal pressed
-        pressed = True
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if pressed:
-        raise KeyboardInterrupt
-
-
-def describe_error(error: BaseException) -> str:
-    """The error, and its traceback within the user's code. It is text, so that it can reach every rank."""
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not _is_machinery(frame.filename)]
-    text = f"{type(error).__name__}: {error}"
-    if theirs:
-        text += "\nTraceback (most recent call last):\n" + "".join(traceback.format_list(theirs))
-    return text
-
-
-def _is_machinery(filename: str) -> bool:
-    """Whether a frame belongs to our calling of a reward, or to Python's importing of it."""
-    path = Path(filename)
-    ours = path.name in _OUR_FILES and path.is_relative_to(Path(__file__).parent.parent)
-    return ours or filename.startswith("<frozen") or path.parent.name == "importlib"
-
-
 class RewardFunction(NamedTuple):
     call: Callable[..., Any]
     file: Path | None  # its source, if it has one
@@ -235,63 +83,12 @@ class RewardFunction(NamedTuple):
 def load_functions(terms: list[Term]) -> list[RewardFunction | None]:
     """One function for each term, and None for the verifier."""
     modules: dict[str, ModuleType] = {}  # each is imported once, so that its functions share a judge model
-    functions: list[RewardFunction | None] = []
-    for term in terms:
-        if not term.source:
-            functions.append(None)
-            continue
-        if term.source not in modules:
-            modules[term.source] = _import(term.source)
-        functions.append(_function(modules[term.source], term))
-    return functions
-
-
-def _import(source: str) -> ModuleType:
-    is_file = source.endswith(".py")
-    if is_file and not Path(source).is_file():
-        raise InputError(f"--reward: there is no file {source}")
-    if not is_file and not all(part.isidentifier() for part in source.split(".")):
-        raise InputError(f"--reward must be file.py:function or module:function, and {source!r} is neither")
-    try:
-        if is_file:
-            return _import_file(Path(source).resolve())
-        _add_to_path(Path.cwd())
-        return importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"--reward: importing {source} failed: {describe_error(error)}") from error
-
-
-def _add_to_path(folder: Path) -> None:
-    """At the end, so that the user's files shadow none of ours."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-
-
-def _import_file(file: Path) -> ModuleType:
-    _add_to_path(file.parent)  # as for a script, the files beside it can be imported
-    if (file.parent / "__init__.py").is_file():
-        return _import_from_package(file)
-    package = importlib.import_module(package_for(str(file.parent)))
-    name = f"{package.__name__}.{file.stem.replace('.', '_')}"
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec and spec.loader  # as for any .py file
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
-    spec.loader.exec_module(module)
-    return module
-
-
-def _import_from_package(file: Path) -> ModuleType:
-    """Under its dotted name, as in open_r1.rewards, unless another package has taken that."""
-    top = file.parent
-    while top.parent != top and (top.parent / "__init__.py").is_file():
-        top = top.parent
-    _add_to_path(top.parent)
-    name = ".".join(file.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
-    found = importlib.util.find_spec(top.name)
-    if not (found and found.origin and Path(found.origin).resolve().parent == top):
-        name = f"{package_for(str(top.parent))}.{name}"
-    return importlib.import_module(name)
+    for source in dict.fromkeys(term.source for term in terms if term.source):
+        try:
+            modules[source] = import_source(source)
+        except (Exception, SystemExit) as error:
+            raise InputError(f"--reward: importing {source} failed: {_describe(error)}") from error
+    return [_function(modules[term.source], term) if term.source else None for term in terms]
 
 
 def _function(module: ModuleType, term: Term) -> RewardFunction:
@@ -304,11 +101,12 @@ def _function(module: ModuleType, term: Term) -> RewardFunction:
         signature = inspect.signature(call.forward if isinstance(call, nn.Module) else call)
     except ValueError:  # a compiled function may not tell its parameters
         return RewardFunction(call, file, batched=False, keywords=None)
-    keywords = None if _takes_any_keyword(signature) else set(signature.parameters)
-    return RewardFunction(call, file, _is_batched(term.name, signature), keywords)
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    keywords = None if takes_any_keyword else set(signature.parameters)
+    return RewardFunction(call, file, _is_batched(term.name, signature, takes_any_keyword), keywords)
 
 
-def _is_batched(name: str, signature: inspect.Signature) -> bool:
+def _is_batched(name: str, signature: inspect.Signature, takes_any_keyword: bool) -> bool:
     """TRL calls by keyword, so its functions show in their parameters' names. Other signatures are refused."""
     names = list(signature.parameters)
     refusal = f"--reward: {name}({', '.join(names)[:200]})"
@@ -320,17 +118,13 @@ def _is_batched(name: str, signature: inspect.Signature) -> bool:
 
     names_trl = bool(_TRL_NAMES & set(names))
     takes_two = _takes_two_arguments(signature)
-    if _takes_any_keyword(signature):
+    if takes_any_keyword:
         return names_trl or not takes_two
     if takes_two and not set(names[:2]) <= _TRL_NAMES:  # such as f(completions, problem), which TRL could not call
         return False
     if names_trl:
         return True
     raise InputError(f"{refusal} cannot be called: {SIGNATURES}")
-
-
-def _takes_any_keyword(signature: inspect.Signature) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
 
 
 def _takes_two_arguments(signature: inspect.Signature) -> bool:
@@ -341,23 +135,7 @@ def _takes_two_arguments(signature: inspect.Signature) -> bool:
     return True
 
 
-def package_for(folder: str) -> str:
-    return f"{__name__}.f{zlib.crc32(ascii(folder).encode()):08x}"
-
-
-class _Finder:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if not name.startswith(__name__):
-            return None
-        for folder in sys.path:
-            if name == package_for(folder):
-                spec = ModuleSpec(name, loader=None, is_package=True)
-                spec.submodule_search_locations = [folder]
-                return spec
-        return None
-
-
-sys.meta_path.append(_Finder())
+# What a function in TRL's signature is given
 
 
 def trl_arguments(
@@ -368,7 +146,7 @@ def trl_arguments(
     arguments: dict[str, list[Any]] = {}
     for row in rows:
         for column in row:
-            if column not in arguments and column not in _NOT_PASSED:
+            if column not in arguments and column not in ("prompt", "completion"):  # TRL keeps these two back
                 arguments[column] = [other.get(column) for other in rows]
     if as_text:
         arguments["prompts"] = [_prompt_text(problem) for problem in problems]
@@ -425,3 +203,168 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
+
+
+# Calling them
+
+
+class Call(NamedTuple):
+    reward: str  # as in --reward=file.py:function, for messages
+    where: str  # the problem, for messages
+    start: Callable[[], Any]  # returns the function's result, or an awaitable of it
+    read: Callable[[Any], Any]  # checks and converts that result
+
+
+class _Interrupted(BaseException):
+    """Raised inside a reward that must stop. `except Exception` does not catch it."""
+
+
+class Caller:
+    def __init__(self) -> None:
+        self._runner = asyncio.Runner()  # one loop for the whole run, since a judge's client is bound to it
+        self._threads = _DaemonThreads()
+        self._running: list[Call] = []
+        self._stopping = False
+
+    def run(self, calls: list[Call]) -> list[Any]:
+        """Each call's result. Plain functions run in turn, and then all the async ones together."""
+        results: dict[int, Any] = {}
+        waiting: dict[int, Awaitable[Any]] = {}
+        try:
+            with _ctrl_c_gets_through():
+                for i, call in enumerate(calls):
+                    with self._watching(call):
+                        result = call.start()
+                        if inspect.isawaitable(result):
+                            waiting[i] = result
+                        else:
+                            results[i] = call.read(result)
+                if waiting:
+                    results |= self._await_all(calls, waiting)
+        except _Interrupted:  # in the event loop, while the rewards were waiting
+            raise RewardError(f"a signal stopped {calls[next(iter(waiting), 0)].reward}") from None
+        finally:
+            self._running.clear()
+            for awaitable in waiting.values():
+                if inspect.iscoroutine(awaitable) and inspect.getcoroutinestate(awaitable) == inspect.CORO_CREATED:
+                    awaitable.close()  # or Python would warn of each one that a failure left unstarted
+        return [results[i] for i in range(len(calls))]
+
+    def _await_all(self, calls: list[Call], waiting: dict[int, Awaitable[Any]]) -> dict[int, Any]:
+        slots = asyncio.Semaphore(_CONCURRENT_CALLS)
+
+        async def result(i: int) -> Any:
+            async with slots:
+                with self._watching(calls[i]):
+                    return calls[i].read(await waiting[i])
+
+        loop = self._runner.get_loop()
+        loop.set_default_executor(self._threads)
+        tasks = [loop.create_task(result(i)) for i in waiting]
+        try:
+            return dict(zip(waiting, loop.run_until_complete(asyncio.gather(*tasks)), strict=True))
+        finally:  # after a failure or a signal, the other calls are not needed
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+
+    @contextmanager
+    def _watching(self, call: Call) -> Iterator[None]:
+        """Turn whatever ends the call into a RewardError, and warn if it takes long."""
+        warning = f"warning: {call.reward} has been running for {SLOW_SECONDS:.0f} s on {call.where}"
+        timer = _after(SLOW_SECONDS, lambda: print(warning, file=sys.stderr, flush=True))
+        try:
+            try:
+                self._running.append(call)
+                self._raise_if_stopping()
+                yield
+                self._raise_if_stopping()  # a bare `except:` swallowed the interruption, so the result is not real
+            finally:
+                self._running = [other for other in self._running if other is not call]
+                timer.cancel()
+        except _Interrupted:
+            raise RewardError(f"a signal stopped {call.reward} on {call.where}") from None
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            raise RewardError(f"{call.reward} failed on {call.where}: {_describe(error)}") from error
+
+    def _raise_if_stopping(self) -> None:
+        if self._stopping:
+            raise _Interrupted
+
+    def interrupt(self) -> None:
+        """For a signal's handler. A reward may hang, so a run that must stop waits for none."""
+        self._stopping = True
+        if self._running:
+            # The repeat has a signal of its own, since a second SIGTERM can mean "stop without saving".
+            signal.signal(signal.SIGUSR2, lambda number, frame: self.interrupt())
+            _after(_REPEAT_SECONDS, self._signal_if_running)
+            raise _Interrupted
+
+    def _signal_if_running(self) -> None:
+        """The reward may have caught the interruption, or be waiting for a pool's hung thread."""
+        if self._running:
+            os.kill(os.getpid(), signal.SIGUSR2)
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """Runs asyncio.to_thread. Python waits for the usual pool's threads as it exits, even for one that hangs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._slots = threading.Semaphore(_THREADS)
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def work() -> None:
+            with self._slots:
+                try:
+                    if future.set_running_or_notify_cancel():
+                        future.set_result(function(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return future
+
+
+def _after(seconds: float, function: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, function)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+@contextmanager
+def _ctrl_c_gets_through() -> Iterator[None]:
+    """Outside the training loop, Ctrl-C is a KeyboardInterrupt. Raise it again if a reward swallowed it."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    pressed = False
+
+    def note(number: int, frame: object) -> None:
+        nonlocal pressed
+        pressed = True
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pressed:
+        raise KeyboardInterrupt
+
+
+def _describe(error: BaseException) -> str:
+    """The error, and its traceback without our frames and importlib's. It is text, so that it can reach every rank."""
+    theirs = []
+    for frame in traceback.extract_tb(error.__traceback__):
+        if Path(frame.filename).parent != Path(__file__).parent and "importlib" not in frame.filename:
+            theirs.append(frame)
+    text = f"{type(error).__name__}: {error}"
+    if theirs:
+        text += "\nTraceback (most recent call last):\n" + "".join(traceback.format_list(theirs))
+    return text

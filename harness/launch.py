@@ -55,7 +55,8 @@ def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subproc
     """Flags that begin with -m and a module run that in place of train.py."""
     command = launcher(ranks)
     if "-m" not in flags[:1]:
-        command.append(str(_TRAIN))
+        # Running the package's train.py as a file would put its folder on sys.path, where it hides a user's modules.
+        command += ["-m", "bicc_rcc", "train"] if __name__.startswith("bicc_rcc.") else [str(_TRAIN)]
     command += [*flags, f"--out_dir={folder}"]
     print(f"== {folder}", flush=True)
     if jobs == 1:

@@ -1,4 +1,4 @@
-"""The wheel, used from a folder that has a model.py of its own."""
+"""The package, built from an sdist, and used by someone whose own files have the names of ours."""
 
 import json
 import os
@@ -6,34 +6,97 @@ import shutil
 import subprocess
 import sys
 import tomllib
-import zipfile
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 from tiny import ROOT, flags, launcher, log
 
+SHIPPED = ["*.py", "config/*.py", "data/*.py", "engine/*.py", "engine/*.c", "harness/*.py", "pretrained/*.py"]
+NAMES = ["data", "metrics", "model", "reward", "train", "engine", "harness"]
+REWARD = f"""
+import multiprocessing, zlib
+from concurrent.futures import ProcessPoolExecutor
+import {", ".join(NAMES)}
+from bicc_rcc.reward import is_correct
 
-def test_the_wheel_claims_one_name_and_runs_anywhere(tiny, tmp_path):
-    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__"))
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=source, check=True)
-    wheel = next(source.glob("dist/*.whl"))
-    names = zipfile.ZipFile(wheel).namelist()
-    sources = (path for pattern in ("*.py", "*.c", "_internal/*.py", "config/*.py") for path in ROOT.glob(pattern))
-    shipped = {f"bicc_rcc/{path.relative_to(ROOT)}" for path in sources}
-    assert {name for name in names if ".dist-info/" not in name} == shipped
-    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel], check=True)
+def coin(text):
+    assert all(module.MINE for module in ({", ".join(NAMES)})) and is_correct(r"\\boxed{{1}}", "1")
+    return zlib.crc32(text.encode()) % 2
 
-    work.mkdir()
-    for name in ("model.py", "data.py", "train.py"):
-        (work / name).write_text("raise SystemExit('the wrong file was imported')")
-    there = dict(cwd=work, env=os.environ | {"PYTHONPATH": str(site)}, check=True, timeout=200)
-    subprocess.run([*launcher(2), "-m", "bicc_rcc", "train", "config/arithmetic.py", *flags(tiny, "out")], **there)
-    subprocess.run([site / "bin/bicc-rcc", "eval", "--model=out/model", "--limit=3"], **there)
-    subprocess.run([sys.executable, "-c", "import bicc_rcc.rcc, bicc_rcc.bicc, bicc_rcc.reward"], **there)
-    load = f"import runpy; runpy.run_path({str(ROOT / 'examples/trl_bicc.py')!r})"
-    subprocess.run([sys.executable, "-c", load], **there)
-    assert len(log(work / "out")) == 2 and json.loads((work / "eval.json").read_text())["arithmetic"]["problems"] == 3
+def f(completions, **kwargs):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(coin, [completion[0]["content"] for completion in completions]))
+"""
+IMPORT_ALL = """
+import importlib, pkgutil, runpy, sys, bicc_rcc
+from bicc_rcc.data import load_problems
+from bicc_rcc.pretrained import find_model, load_model
+
+for module in pkgutil.walk_packages(bicc_rcc.__path__, "bicc_rcc."):
+    importlib.import_module(module.name)
+assert load_problems("arithmetic") and not any("bicc_rcc" in folder for folder in sys.path)
+runpy.run_path(sys.argv[1])
+sys.argv[:2] = ["bicc-rcc"]
+bicc_rcc.__main__.main()
+"""
+
+
+def copy_checkout(folder):
+    left_out = shutil.ignore_patterns(".git", ".venv", ".*_cache", "out", "tests", "docs", "__pycache__")
+    return shutil.copytree(ROOT, folder, ignore=left_out)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("package")
+    source = copy_checkout(folder / "source")
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", f"--outdir={folder}"], cwd=source, check=True)
+    install = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "-t", folder / "site"]
+    subprocess.run([sys.executable, *install, *folder.glob("*.whl")], check=True)
+    return folder / "site"
+
+
+@pytest.fixture
+def as_user(site, tmp_path):
+    (tmp_path / "rewards").mkdir()
+    (tmp_path / "rewards/mine.py").write_text(REWARD)
+    for name in NAMES:
+        (tmp_path / f"rewards/{name}.py").write_text("MINE = True")
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong file was imported')")
+
+    def run(*command):
+        env = os.environ | {"PYTHONPATH": str(site)}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0 and "gcc could not" not in done.stderr, done.stdout + done.stderr
+
+    return run
+
+
+def test_the_package_is_the_checkout_under_one_name(site):
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bicc_rcc", "bin"}
+    package = site / "bicc_rcc"
+    names = {path.relative_to(ROOT) for pattern in SHIPPED for path in ROOT.glob(pattern)}
+    shipped = {path.relative_to(package) for path in package.rglob("*.*") if path.suffix != ".pyc"}
+    assert {str(name) for name in shipped ^ names} == {"__init__.py"}
+    for name in names:
+        text = (package / name).read_text().replace("from bicc_rcc import ", "import ")
+        assert text.replace("from bicc_rcc.", "from ") == (ROOT / name).read_text()
+
+
+def test_ranks_and_their_workers_import_the_users_own_modules(site, as_user, tiny, tmp_path):
+    argv = flags(tiny, "out", reward="rewards/mine.py:f", max_steps=1)
+    as_user(*launcher(2), "-m", "bicc_rcc", "train", "config/arithmetic.py", *argv)
+    assert 0 < log(tmp_path / "out")[0]["reward"] < 1
+    evaluate = ["eval", "--model=out/model", "--limit=3"]
+    as_user(sys.executable, "-c", IMPORT_ALL, ROOT / "examples/trl_bicc.py", *evaluate)
+    assert json.loads((tmp_path / "eval.json").read_text())["arithmetic"]["problems"] == 3
+
+
+def test_so_do_the_runs_of_a_comparison(site, as_user, tiny, tmp_path):
+    common = " ".join(flags(tiny, "unused", reward="rewards/mine.py:f", max_steps=1))
+    as_user(site / "bin/bicc-rcc", "compare", "--arms=a:", "--seeds=0", "--metric=reward", f"--common={common}")
+    assert 0 < log(tmp_path / "out/compare/a/seed0")[0]["reward"] < 1
 
 
 def test_the_pinned_and_the_oldest_versions_are_within_the_ranges():

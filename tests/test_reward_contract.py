@@ -2,18 +2,20 @@
 
 import json
 import math
+import signal
 import sys
+from unittest.mock import Mock
 
 import pytest
-from tiny import BOS, END, START, write_model
+from tiny import BOS, END, START, flags, run, write_model
 
 from configurator import InputError
 from data import load_problems
-from engine.chat import Chat, Problem
+from engine.chat import Chat, Problem, Prompt
 from harness import custom_rewards as reward_calls
 from harness.custom_rewards import RewardError
-from harness.grading import Grader, Response, has_text_prompts
-from rollout import Group
+from harness.grading import Grader, decode_answers, has_text_prompts
+from rollout import Answer, Group
 
 RECORDED = """
 import asyncio, copy, zlib
@@ -37,8 +39,14 @@ async def tokens(completions, completion_ids, **kwargs):
 """
 
 
-def answers(*texts):
-    return [Response(Problem("q?", "7"), text, True, []) for text in texts]
+def graded(grader, *texts, row=None):
+    answers = [Answer([], text=text, plain_text=text) for text in texts]
+    grader.grade([Group(Mock(Prompt, problem=Problem("q?", "7", row or {})), answers)])
+    return answers
+
+
+def rewards(grader, *texts, row=None):
+    return [answer.reward for answer in graded(grader, *texts, row=row)]
 
 
 @pytest.fixture
@@ -78,33 +86,31 @@ def test_trls_trainer_and_ours_give_the_same_arguments_and_rewards(tmp_path, gra
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     problems = load_problems(str(tmp_path / "rows.jsonl"), instruction="")
     chat = Chat(model)
-    prompts, groups = [], []
+    groups = []
     for first in (0, 8):
-        prompts += [chat.prompt(p) for p in problems if p.row["level"] == theirs["level"][first]]
+        (prompt,) = [chat.prompt(p) for p in problems if p.row["level"] == theirs["level"][first]]
         sampled = theirs["completion_ids"][first : first + 8]
-        groups.append(Group(prompts[-1].ids, sampled, [], [], [ids[-1] == END for ids in sampled]))
+        groups.append(Group(prompt, [Answer(prompt.ids, tokens=ids, truncated=ids[-1] != END) for ids in sampled]))
     grader.text_completions = has_text_prompts(problems)
     grader.state.global_step = 0
-    graded = grader.grade_all(chat, prompts, groups)
+    decode_answers(chat, groups)
+    said = grader.grade(groups)
     assert module.calls[1] == theirs
 
-    scores = [score for group in graded for score in group.scores]
+    answers = [answer for group in groups for answer in group.answers]
     for name in ("record", "level", "tokens"):
         values = [None if math.isnan(value) else value for value in trainer._logs["rewards"][name]]
-        assert [score.values[name] for score in scores] == values
+        assert [of_answer[name] for of_answer in said] == values
     logged = trainer.state.log_history[0]
-    rewards = [group.rewards[i] for group in graded for i in group.rewarded]
-    assert len(rewards) < 16 and sum(rewards) / len(rewards) == pytest.approx(logged["reward"])
-    assert scores[0].parts["characters"] == pytest.approx(logged["characters"])
-    assert [score.parts["coin"] for score in scores] == list(trainer._logs["extra"]["coin"])
+    paid = [answer.reward for answer in answers if answer.rewarded]
+    assert len(paid) < 16 and sum(paid) / len(paid) == pytest.approx(logged["reward"])
+    assert answers[0].parts["characters"] == pytest.approx(logged["characters"])
+    assert [answer.parts["coin"] for answer in answers] == list(trainer._logs["extra"]["coin"])
 
 
 def test_the_first_answers_choose_the_format_for_good(grader_of):
     grader = grader_of("def f(completions, **_): return [isinstance(c, str) for c in completions]")
-    assert [grader.reward("a", True, Problem("q?", "7", row)) for row in ({"prompt": "q?"}, {"problem": "q?"})] == [
-        1,
-        1,
-    ]
+    assert rewards(grader, "a", row={"prompt": "q?"}) == rewards(grader, "a", row={"problem": "q?"}) == [1]
 
 
 def test_logged_values_are_plain_json(grader_of):
@@ -116,7 +122,7 @@ def f(completions, log_extra, log_metric, **_):
     log_metric("nan", np.nan)
     return map(len, completions)
 """
-    parts = [score.parts for score in grader_of(source).scores(answers("a", "b"))]
+    parts = [answer.parts for answer in graded(grader_of(source), "a", "b")]
     assert json.loads(json.dumps(parts, allow_nan=False)) == [
         {"torch": 1.5, "numpy": {"n": 2}, "nan": None},
         {"torch": None, "numpy": [None, 1], "nan": None},
@@ -137,12 +143,46 @@ async def f(response, problem):
 async def g(completions, **_): return [await f("0", None)] * len(completions)
 async def fails(response, problem): return 1 / int(response) + await asyncio.sleep(60)
 """
-    assert grader_of(source, "f", "g").scores(answers(*"321"))[0].parts["most"] == 4
-    monkeypatch.setattr(reward_calls, "CONCURRENT_CALLS", 3)
-    scores = grader_of(source).scores(answers(*"9182736"))
+    assert graded(grader_of(source, "f", "g"), *"321")[0].parts["most"] == 4
+    monkeypatch.setattr(reward_calls, "_CONCURRENT_CALLS", 3)
+    scores = graded(grader_of(source), *"9182736")
     assert [s.reward for s in scores] == [9, 1, 8, 2, 7, 3, 6] and max(s.parts["most"] for s in scores) == 3
     with pytest.raises(RewardError, match="ZeroDivisionError"):
-        grader_of(source, "fails").scores(answers(*"101111"))
+        graded(grader_of(source, "fails"), *"101111")
+
+
+def test_to_thread_gives_results_and_errors_from_a_bounded_number_of_threads(grader_of, monkeypatch):
+    source = """
+import asyncio, threading
+pair, running = threading.Barrier(2, timeout=60), []
+def work(n):
+    running.append(n)
+    pair.wait()
+    most = len(running)
+    pair.wait()
+    running.remove(n)
+    return {"reward": 6 / n, "most": most}
+async def f(response, problem): return await asyncio.to_thread(work, n=int(response))
+"""
+    monkeypatch.setattr(reward_calls, "_THREADS", 2)
+    answers = graded(grader_of(source), *"1236")
+    assert [(answer.reward, answer.parts["most"]) for answer in answers] == [(6, 2), (3, 2), (2, 2), (1, 2)]
+    with pytest.raises(RewardError, match="ZeroDivisionError"):
+        graded(grader_of(source), *"01")
+
+
+def test_a_reward_that_is_stuck_in_to_thread_lets_the_process_exit(tiny, tmp_path):
+    source = """
+import asyncio, os, signal, threading
+first = threading.Lock()
+def stuck():
+    if first.acquire(blocking=False): os.kill(os.getpid(), signal.SIGTERM)
+    threading.Event().wait()
+async def f(response, problem): return await asyncio.to_thread(stuck)
+"""
+    (tmp_path / "stuck.py").write_text(source)
+    done = run("train.py", *flags(tiny, tmp_path / "out", reward=f"{tmp_path}/stuck.py:f"), check=False)
+    assert done.returncode == 128 + signal.SIGTERM and "a signal stopped" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -159,7 +199,7 @@ async def fails(response, problem): return 1 / int(response) + await asyncio.sle
     ],
 )
 def test_each_signature_is_called_as_it_means(grader_of, source):
-    assert grader_of(source).reward("abc", True, Problem("q?", "7")) == 3
+    assert rewards(grader_of(source), "abc") == [3]
 
 
 @pytest.mark.parametrize(
@@ -187,17 +227,37 @@ def test_a_reward_imports_from_its_package(grader_of, tmp_path, package, is_mark
         (tmp_path / package / "math/__init__.py").touch()
         source = "from .. import TOP\n" + source
     grader = grader_of(source, file=f"{package}/math/rewards.py")
-    assert grader.reward("", True, Problem("q?", "7")) == 2
+    assert rewards(grader, "") == [2]
     if package == "my_rewards":
         by_name = Grader("my_rewards.math.rewards:f")
         assert by_name._functions[0].call is grader._functions[0].call and by_name.files == grader.files
 
 
 def test_a_reward_from_an_installed_package():
-    scores = Grader("trl.rewards:think_format_reward").scores(answers("<think>\na\n</think>b", "b"))
-    assert [score.reward for score in scores] == [1, 0]
-    with pytest.raises(InputError, match="No module named 'absent'"):
-        Grader("absent.rewards:f")
+    assert rewards(Grader("trl.rewards:think_format_reward"), "<think>\na\n</think>b", "b") == [1, 0]
+
+
+@pytest.mark.parametrize("source, message", [("absent.rewards", "No module named 'absent'"), ("a.py", "No such file")])
+def test_a_reward_that_is_not_there_is_named_in_one_line(grader_of, source, message):
+    with pytest.raises(InputError, match=f"^--reward: importing {source} failed: .*{message}.*$"):
+        Grader(f"{source}:f")
+
+
+def test_in_a_checkout_a_reward_gets_the_files_beside_it(grader_of, tmp_path):
+    names = ["metrics", "grading", "plots", "run", "chat"]
+    for name in [*names, "data", "reward"]:
+        (tmp_path / f"{name}.py").write_text("ONE = 1")
+    source = f"""
+import {", ".join(names)}
+from . import data
+from .reward import ONE
+def f(response, problem): return ONE + sum(module.ONE for module in (data, {", ".join(names)}))
+"""
+    try:
+        assert rewards(grader_of(source), "") == [7]
+    finally:
+        for name in names:
+            sys.modules.pop(name, None)
 
 
 def test_a_reward_can_use_a_spawned_pool_even_if_its_file_has_one_of_our_names(grader_of):
@@ -209,4 +269,4 @@ def f(completions, **_):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return list(pool.map(size, completions))
 """
-    assert [score.reward for score in grader_of(source, file="reward.py").scores(answers("a", "bc"))] == [1, 2]
+    assert rewards(grader_of(source, file="reward.py"), "a", "bc") == [1, 2]
