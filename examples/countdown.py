@@ -3,6 +3,8 @@
 python examples/countdown.py > countdown.jsonl
 python train.py examples/countdown_settings.py
 python eval.py --model=out/countdown/best --as_trained
+
+These train with a validation split, and score the best step. The run is too short to learn the task.
 """
 
 import json

@@ -1,7 +1,8 @@
-"""A reward for a task that is not maths: say a list of words backwards.
+r"""A reward for a task that is not maths: say a list of words backwards.
 
 python examples/reverse_words.py > words.jsonl
-python train.py --data=words.jsonl --instruction="" --reward=examples/reverse_words.py:reward --max_new_tokens=32
+python train.py --data=words.jsonl --instruction="" --reward=examples/reverse_words.py:reward \
+    --max_new_tokens=32 --prompts_per_step=4 --lr=5e-6 --max_steps=20 --out_dir=out/words
 """
 
 import json

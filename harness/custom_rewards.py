@@ -260,13 +260,14 @@ class Caller:
 
         loop = self._runner.get_loop()
         loop.set_default_executor(self._threads)
-        tasks = [loop.create_task(result(i)) for i in waiting]
+        tasks = {loop.create_task(result(i)): i for i in waiting}
         try:
-            return dict(zip(waiting, loop.run_until_complete(asyncio.gather(*tasks)), strict=True))
+            done, _ = loop.run_until_complete(asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
         finally:  # after a failure or a signal, the other calls are not needed
             for task in tasks:
                 task.cancel()
             loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+        return {tasks[task]: task.result() for task in done}  # this raises the error of a call that failed
 
     @contextmanager
     def _watching(self, call: Call) -> Iterator[None]:

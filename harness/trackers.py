@@ -176,22 +176,3 @@ def _wandb_table(samples: Sequence[_Row]) -> dict[str, Any]:
     answers = [group | answer for group in samples for answer in group["answers"]]
     table = [[answer.get(name) for name in _WANDB_COLUMNS] for answer in answers]
     return {"samples": wandb.Table(columns=_WANDB_COLUMNS, data=table)} if table else {}
-
-
-# Until their callers have switched to Trackers and require_packages
-
-
-def Monitor(folder: Path, first_step: int, read_metrics: Any, tensorboard: bool) -> Trackers:
-    return Trackers(folder, {"tensorboard": tensorboard, "wandb_project": ""}, first_step)
-
-
-def WandbLog(folder: Path, run_id: str, config: dict[str, Any]) -> Trackers:
-    return Trackers(folder, config | {"tensorboard": False, "run_id": run_id}, 0)
-
-
-def require_tensorboard() -> None:
-    require_packages(Settings(tensorboard=True, wandb_project=""))
-
-
-def require_wandb() -> None:
-    require_packages(Settings(tensorboard=False, wandb_project="any"))

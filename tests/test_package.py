@@ -12,6 +12,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from tiny import ROOT, flags, launcher, log
 
+from harness.code import checksums, program_code
+
 SHIPPED = ["*.py", "config/*.py", "data/*.py", "engine/*.py", "engine/*.c", "harness/*.py", "pretrained/*.py"]
 NAMES = ["data", "metrics", "model", "reward", "train", "engine", "harness"]
 REWARD = f"""
@@ -42,15 +44,11 @@ bicc_rcc.__main__.main()
 """
 
 
-def copy_checkout(folder):
-    left_out = shutil.ignore_patterns(".git", ".venv", ".*_cache", "out", "tests", "docs", "__pycache__")
-    return shutil.copytree(ROOT, folder, ignore=left_out)
-
-
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("package")
-    source = copy_checkout(folder / "source")
+    left_out = shutil.ignore_patterns(".git", ".venv", ".*_cache", "*.egg-info", "out", "tests", "docs", "__pycache__")
+    source = shutil.copytree(ROOT, folder / "source", ignore=left_out)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", f"--outdir={folder}"], cwd=source, check=True)
     install = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "-t", folder / "site"]
     subprocess.run([sys.executable, *install, *folder.glob("*.whl")], check=True)
@@ -88,6 +86,9 @@ def test_ranks_and_their_workers_import_the_users_own_modules(site, as_user, tin
     argv = flags(tiny, "out", reward="rewards/mine.py:f", max_steps=1)
     as_user(*launcher(2), "-m", "bicc_rcc", "train", "config/arithmetic.py", *argv)
     assert 0 < log(tmp_path / "out")[0]["reward"] < 1
+    code = json.loads((tmp_path / "out/config.json").read_text())["code"]
+    assert {name: crc for name, crc in code.items() if not name.startswith("reward/")} == checksums(program_code())
+    assert {f"reward/{name}.py" for name in NAMES} < code.keys()
     evaluate = ["eval", "--model=out/model", "--limit=3"]
     as_user(sys.executable, "-c", IMPORT_ALL, ROOT / "examples/trl_bicc.py", *evaluate)
     assert json.loads((tmp_path / "eval.json").read_text())["arithmetic"]["problems"] == 3
