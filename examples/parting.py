@@ -4,7 +4,6 @@
 
 This form is ours, and not the paper's. From RLCSD (arXiv 2606.11709) it takes the idea of letting a group's two sides
 reshape each token's advantage, and leaving the ratio alone. docs/results.md has what it scores.
-A run folder does not record the recipe, so resume with this command and not with train.py.
 """
 
 import sys

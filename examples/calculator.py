@@ -1,0 +1,102 @@
+"""Turns and a tool: the model writes a call such as <<347 * 29>>, is given the result, and goes on.
+
+    python -m examples.calculator
+    python -m examples.calculator --bicc=true --rcc=true --out_dir=out/calculator-both
+
+SmolLM2-135M learns products that are too large for it alone. The results are not the policy's tokens, so they count
+in nothing. docs/forking.md has the scores.
+"""
+
+import json
+import operator
+import random
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+
+import rollout
+import train
+from engine.chat import Chat, Prompt
+from model import Model
+from rollout import Group, Sampling
+
+CALL_END = ">>"
+CALL = re.compile(r"<< *(-?\d{1,30}) *([-+*/]) *(-?\d{1,30}) *>>")
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
+
+SOLVED_EXAMPLE = [
+    {"role": "system", "content": "Use the calculator."},
+    {"role": "user", "content": "What is 512 * 34?"},
+    {"role": "assistant", "content": "<<512 * 34>> = 17408\nThe answer is 17408."},
+]
+TASK = Path("out/calculator-task")
+SETTINGS = (
+    f"--data={TASK}/train.jsonl --eval_data={TASK}/test.jsonl --instruction= --out_dir=out/calculator "
+    "--bicc=false --rcc=false --max_new_tokens=40 --prompts_per_step=4 --max_steps=10 --lr=3e-6 --warmup_steps=2 "
+    "--eval_every=10 --eval_samples=2 --eval_temperature=1 --eval_top_p=1"
+)
+
+one_turn = rollout.respond
+
+
+def calculate(turn: str) -> str:
+    """The tool. It reads two whole numbers and a sign, and never runs the model's text."""
+    call = CALL.search(turn)
+    if not call:
+        return " error\n"
+    a, sign, b = call.groups()
+    if sign == "/" and int(b) == 0:
+        return " error\n"
+    return f" = {OPERATIONS[sign](int(a), int(b))}\n"
+
+
+def respond(
+    model: Model,
+    chat: Chat,
+    prompts: Sequence[Prompt],
+    keys: Sequence[tuple[int, ...]],
+    samples: int,
+    sampling: Sampling,
+    on_answer: Callable[[], object] = lambda: None,
+) -> list[Group]:
+    """A call ends a turn. The answer then gets the result and another turn, until it ends or runs out of tokens."""
+    sampling = replace(sampling, stop_at=partial(chat.stop_at, stops=[CALL_END]))
+    groups = one_turn(model, chat, prompts, keys, samples, sampling, on_answer)
+
+    turn_starts = {answer: 0 for group in groups for answer in group.answers}
+    while turn_starts:
+        callers = []
+        for answer, start in turn_starts.items():
+            turn = chat.decode(answer.tokens[start:])
+            if CALL_END in turn:
+                answer.insert(chat.encode(calculate(turn)), sampling)
+                callers.append(answer)
+        turn_starts = {answer: len(answer.tokens) for answer in callers}
+        rollout.take_turn(model, callers, sampling)
+    return groups
+
+
+def write_task() -> None:
+    """Products of a three-digit and a two-digit number, in three sets that share none. Existing files stay."""
+    rng = random.Random(0)
+    pairs = [(a, b) for a in range(101, 1000) for b in range(11, 100) if (a, b) != (512, 34)]
+    pairs.sort(key=lambda _: rng.random())
+    TASK.mkdir(parents=True, exist_ok=True)
+    for name, part in {"test": pairs[:100], "validation": pairs[100:200], "train": pairs[200:2200]}.items():
+        lines = []
+        for a, b in part:
+            question = {"role": "user", "content": f"What is {a} * {b}?"}
+            lines.append(json.dumps({"prompt": [*SOLVED_EXAMPLE, question], "answer": a * b}) + "\n")
+        path = TASK / f"{name}.jsonl"
+        if not path.exists():
+            path.write_text("".join(lines))
+
+
+if __name__ == "__main__":
+    write_task()
+    rollout.respond = respond
+    train.main([*SETTINGS.split(), *sys.argv[1:]])
