@@ -128,8 +128,8 @@ def advantages(groups: list[Group], old: PreTrainedModel, ref: PreTrainedModel) 
         for i, o in enumerate(group.answers):
             delta[b, i] = log_probs(old, group.q, o).sum() - log_probs(ref, group.q, o).sum()
 
-    # RCC: A = r - mean(r) - 2·Cov(r, δ), with one covariance over all answers, and no division by the std.
-    cov = ((r - r.mean()) * (delta - delta.mean())).mean()
+    # RCC: A = r - mean(r) - 2·Cov(r, δ), with each group's own covariance, and no division by the std.
+    cov = (centred * (delta - delta.mean(1, keepdim=True))).mean(1, keepdim=True)
     return centred - 2 * cov
 
 

@@ -1,8 +1,7 @@
 """The paper's method. It stacks on any other preset, model or data, and sets no size, learning rate or steps.
 
 [paper] is what summaries of the paper say, and [script] what only the authors' training script does.
-The script also samples at temperature 0.2 and top-p 0.7, which would bias the ratio, so that is not taken over.
-Nor are its adv_estimator=remax and its overlong buffer: docs/paper.md lists the differences.
+docs/method.md says how sure each is, and what of the script is not taken over.
 """
 
 bicc = True  # [paper]

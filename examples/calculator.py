@@ -24,7 +24,7 @@ from engine.chat import Chat, Prompt
 from model import Model
 from rollout import Group, Sampling
 
-CALL_END = ">>"
+CALL_ENDS = [">>"]
 CALL = re.compile(r"<< *(-?\d{1,30}) *([-+*/]) *(-?\d{1,30}) *>>")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
 
@@ -64,7 +64,7 @@ def respond(
     on_answer: Callable[[], object] = lambda: None,
 ) -> list[Group]:
     """A call ends a turn. The answer then gets the result and another turn, until it ends or runs out of tokens."""
-    sampling = replace(sampling, stop_at=partial(chat.stop_at, stops=[CALL_END]))
+    sampling = replace(sampling, stop_at=partial(chat.stop_at, stops=CALL_ENDS))
     groups = one_turn(model, chat, prompts, keys, samples, sampling, on_answer)
 
     turn_starts = {answer: 0 for group in groups for answer in group.answers}
@@ -72,7 +72,7 @@ def respond(
         callers = []
         for answer, start in turn_starts.items():
             turn = chat.decode(answer.tokens[start:])
-            if CALL_END in turn:
+            if any(end in turn for end in CALL_ENDS):
                 answer.insert(chat.encode(calculate(turn)), sampling)
                 callers.append(answer)
         turn_starts = {answer: len(answer.tokens) for answer in callers}

@@ -22,6 +22,7 @@ from trl import GRPOConfig, GRPOTrainer
 class BiCCTrainer(GRPOTrainer):
     context_share = 0.4
     context_place = "before_question"
+    judge = 0  # the index of the reward function that says which answers are right, with 0.5 or more
 
     def __init__(self, model: Any, reward_funcs: Any, args: GRPOConfig, **kwargs: Any) -> None:
         # RCC needs π_ref, which TRL loads and scores only if beta is not 0. The loss gets the real value.
@@ -33,9 +34,21 @@ class BiCCTrainer(GRPOTrainer):
             raise ValueError("each process must sample whole groups; raise generation_batch_size")
 
     def _calculate_rewards(self, inputs: list[Any], *args: Any) -> Tensor:
-        per_function = super()._calculate_rewards(inputs, *args)  # of all processes
+        """TRL gives NaN where a function returned None. Where the judge does, the first other function decides."""
+        per_function = super()._calculate_rewards(inputs, *args)  # (answers of all processes, functions)
+        verdicts = per_function[:, self.judge]
+        for values in per_function.unbind(1):
+            verdicts = verdicts.where(~verdicts.isnan(), values)
         rewards = (per_function * self.reward_weights.to(per_function.device)).nansum(1)
-        self.rewards = rewards.split(len(inputs))[self.accelerator.process_index]
+        rewarded = ~verdicts.isnan()
+
+        first = self.accelerator.process_index * len(inputs)
+        own = slice(first, first + len(inputs))
+        self.rewards = rewards[own]
+        self.right = verdicts[own] >= 0.5
+        self.rewarded = rewarded[own]
+        if self.model.training:  # an answer with no reward takes no part, so it leaves TRL's mean over answers too
+            self.loss_scale = len(rewarded) / max(1, int(rewarded.sum()))
         return per_function
 
     def _prompt_ids(self, turns: list[dict[str, str]], question: str) -> list[int]:
@@ -55,7 +68,8 @@ class BiCCTrainer(GRPOTrainer):
             out["old_per_token_logps"] = self._get_per_token_logps_and_entropies(self.model, *rows, *sizes)[0]
 
         delta = rcc.confidence(out["old_per_token_logps"], out["ref_per_token_logps"], mask)
-        out["advantages"] = rcc.corrected_advantages(self.rewards.view(-1, G), delta.view(-1, G)).flatten()
+        out["advantages"] = torch.zeros_like(delta)
+        out["completion_mask"] = out["completion_mask"] * self.rewarded[:, None]
 
         tokenizer = self.processing_class
         encode = partial(tokenizer.encode, add_special_tokens=False)
@@ -65,18 +79,22 @@ class BiCCTrainer(GRPOTrainer):
             for answer, real in zip(answers, mask, strict=True)
         ]
         limits = self.context_share, self.max_completion_length, self.model.config.max_position_embeddings
-        prompts = []
+        prompts = [ids[real.bool()] for ids, real in zip(out["prompt_ids"], out["prompt_mask"], strict=True)]
         for first in range(0, len(inputs), G):
-            group = slice(first, first + G)
+            group = [row for row in range(first, first + G) if self.rewarded[row]]
+            out["advantages"][group] = rcc.corrected_advantages(self.rewards[group], delta[group])
+
             turns = inputs[first]["prompt"]
             question = turns[-1]["content"]
             ids = partial(self._prompt_ids, turns)
             span = bicc.question_span(question, ids)
-            right = (self.rewards[group] >= 0.5).tolist()
+            right = self.right[group].tolist()
+            shown = [words[row] for row in group]
             conditioned = bicc.conditioned_prompts(
-                ids(question), span, words[group], right, encode, *limits, self.context_place
+                ids(question), span, shown, right, encode, *limits, self.context_place
             )
-            prompts += [answers.new_tensor(prompt) for prompt, _ in conditioned]
+            for row, (prompt, _) in zip(group, conditioned, strict=True):
+                prompts[row] = answers.new_tensor(prompt)
         out["context_ids"] = pad_sequence(prompts, True, tokenizer.pad_token_id, "left")
         out["context_mask"] = pad_sequence([torch.ones_like(prompt) for prompt in prompts], True, 0, "left")
         return out
@@ -95,7 +113,7 @@ class BiCCTrainer(GRPOTrainer):
             logged["kl"] += self._metrics[mode]["kl"]  # the second pass's other figures mean nothing
             self._metrics[mode] = logged
         self.beta = self.kl_coef or 1.0
-        return loss
+        return loss * self.loss_scale if self.model.training else loss
 
 
 # What makes TRL's loss equal train.py's. Its `delta` is the dual clip.

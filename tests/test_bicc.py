@@ -52,7 +52,7 @@ def test_the_context_is_forty_percent_and_stands_before_the_question():
 def test_the_contrastive_identity(right):
     logp, old, mask = tensors(right)
     is_right, p = torch.arange(8) < right, right / 8
-    objective = -loss("grpo", logp, old, rcc.normalised_advantages(is_right.float()), mask)
+    objective = -loss("grpo", logp, old, torch.div(*rcc.centred_and_std(is_right)), mask)
     margin = bicc.contrastive_margin(logp - old, is_right, mask, (0.2, 0.2))
     assert objective.item() == pytest.approx(math.sqrt(p * (1 - p)) * margin.item(), abs=1e-6)
 
@@ -83,6 +83,14 @@ def test_a_huge_ratio_stays_finite_under_the_cap(algo):
     assert (gradient, clipped.flatten().tolist()) == (
         ([0, -3], [True, False]) if algo == "aspo" else ([0, 0], [True] * 2)
     )
+
+
+@pytest.mark.parametrize("algo", ["grpo", "gspo", "gmpo"])
+def test_each_side_has_its_own_clip_range(algo):
+    logp, mask = torch.tensor([[1.0], [-1.0]]), torch.ones(2, 1, dtype=torch.bool)
+    terms, clipped = bicc.surrogate(algo, logp, torch.zeros(2, 1), torch.tensor([1.0, -1.0]), mask, (0.1, 0.3))
+    expected = [math.exp(0.3), -math.exp(-0.1)] if algo == "gmpo" else [1.3, -0.9]
+    assert terms.flatten().tolist() == pytest.approx(expected) and clipped.all()
 
 
 def test_the_overlong_penalty_covers_the_last_fifth():
@@ -122,7 +130,7 @@ def test_loss_and_gradient_equal_trls(tiny, tmp_path, algo, theirs, beta):
         advantages = rcc.centred_advantages(rewards)
     else:  # TRL's std has Bessel's correction and 1e-4 added
         std = rewards.std(correction=0)
-        advantages = rcc.normalised_advantages(rewards) * std / (std * math.sqrt(8 / 7) + 1e-4)
+        advantages = torch.div(*rcc.centred_and_std(rewards)) * std / (std * math.sqrt(8 / 7) + 1e-4)
     assert torch.allclose(advantages, their_advantages, atol=1e-5)
 
     for seed in range(5):

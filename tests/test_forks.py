@@ -16,8 +16,8 @@ from tiny import CPU, ROOT, flags, log, oracle, oracle_logp, relative_error, run
 from torch import nn
 from transformers import AttentionInterface
 
-SOURCE = [path for path in ROOT.iterdir() if path.suffix in (".py", ".c")]
-KERNELS = ("native.py", "native.c", "layers.py", "matmul.py")
+FOLDERS = ("data", "engine", "harness", "pretrained")
+KERNELS = ("kernels.py", "kernels.c")
 LOADED = "    decoder, reference = run.load_models(update.needs_reference(settings))\n"
 MASK, SDPA = "mask = None", "return sdpa(q, k, v, q_pos, k_pos, mask, scale=q.shape[3] ** -0.5)"
 
@@ -37,13 +37,14 @@ def after_loading(*lines):
 
 
 def copy_source(folder, edits=(), without=()):
-    shutil.copytree(ROOT / "config", folder / "config", dirs_exist_ok=True)
-    shutil.copytree(ROOT / "_internal", folder / "_internal", dirs_exist_ok=True)
-    for path in (path for path in SOURCE if path.name not in without):
+    for name in ("config", *FOLDERS):
+        ignore = shutil.ignore_patterns("__pycache__", *without)
+        shutil.copytree(ROOT / name, folder / name, ignore=ignore, dirs_exist_ok=True)
+    for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml"]:
         shutil.copy(path, folder)
     for file, old, new in edits:
         text = (folder / file).read_text()
-        assert old in text, old
+        assert text.count(old) == 1 or (old in text and file == "model.py"), old
         (folder / file).write_text(text.replace(old, new))
     return folder
 
@@ -51,20 +52,22 @@ def copy_source(folder, edits=(), without=()):
 @contextmanager
 def forked(folder, edits=(), without=()):
     """The edited train.py, imported in this process, which spares each edit the import of torch."""
-    names = {path.stem for path in SOURCE}
-    names |= {"_internal", *(f"_internal.{path.stem}" for path in ROOT.glob("_internal/*.py"))}
+    tops = {*FOLDERS, *(path.stem for path in ROOT.glob("*.py"))} - {"__main__"}
+
+    def unload():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+    kernels = importlib.import_module("engine.kernels")
+    ours = unload()
     if not without:
-        importlib.import_module("native")  # built once
-        names.remove("native")
-    ours = {name: sys.modules.pop(name) for name in names & sys.modules.keys()}
+        sys.modules["engine.kernels"] = kernels  # built once
     path = [str(copy_source(folder, edits, without)), *(entry for entry in sys.path if entry not in (str(ROOT), ""))]
     try:
         with patch.object(sys, "path", path), patch.object(sys, "dont_write_bytecode", True):
             importlib.invalidate_caches()
             yield importlib.import_module("train")
     finally:
-        for name in names:
-            sys.modules.pop(name, None)
+        unload()
         sys.modules.update(ours)
 
 
@@ -77,7 +80,7 @@ def one_step(tmp_path, source, edits, without=(), **changes):
         def watched(policy, groups, *rest, **named):
             loss = backward(policy, groups, *rest, **named)
             seen = SimpleNamespace(groups=groups, answers=sum(groups, []), model=policy)
-            hub_tensors = sys.modules["_internal.weight_names"].hub_tensors
+            hub_tensors = sys.modules["pretrained.decoder"].hub_tensors
             grads = {n: p.grad.clone() if p.requires_grad else p * torch.nan for n, p in policy.named_parameters()}
             seen.gradient = dict(hub_tensors(policy, source, grads))
             values = {n: p.detach().clone() for n, p in policy.named_parameters()}
@@ -234,7 +237,7 @@ def wide(tmp_path_factory):
 @pytest.mark.parametrize("name", EDITS)
 @pytest.mark.parametrize("tight", [False, True], ids=["defaults", "untied, cut and checkpointed"])
 def test_an_edit_reaches_sampler_and_trainer(tiny, wide, tmp_path, capsys, monkeypatch, name, tight):
-    monkeypatch.setattr("native.beats_blas", lambda: tight)
+    monkeypatch.setattr("engine.kernels.beats_blas", lambda: tight)
     (edits, same_edit), source = EDITS[name], wide if tight else tiny
     changes = dict(micro_batch_tokens=1, activation_checkpointing=True) if tight else {}
     seen, theirs = one_step(tmp_path, source, edits, **changes), oracle(source)
@@ -251,26 +254,31 @@ def test_the_kernels_can_be_deleted(tiny, tmp_path):
     assert_naive(plain, oracle(tiny))
 
 
-def test_a_new_objective(tiny, tmp_path):
-    seen = one_step(tmp_path, tiny, recipe("A new objective"), algo="cispo")
-    tokens = sum(len(answer.tokens) for answer in seen.answers)
-    assert_naive(
-        seen, oracle(tiny), lambda new, old, A: ((new - old).exp().clamp(max=5).detach() * A * new).sum() / tokens
-    )
+def test_a_new_objective_with_flags(tiny, tmp_path):
+    def sapo(new, old, A):
+        tau = 0.5 if A > 0 else 1.05
+        return (4 / tau * torch.sigmoid(tau * ((new - old).exp() - 1)) * A).mean() / 16
+
+    assert_naive(one_step(tmp_path, tiny, recipe("A new objective"), algo="sapo", tau_pos=0.5), oracle(tiny), sapo)
+
+
+def test_equal_rewards_get_a_pass_if_they_have_an_advantage(tiny, tmp_path):
+    edits = [("bicc.py", '"grpo": Objective()', '"grpo": Objective(advantage=lambda r, centred, std: r)')]
+    seen = one_step(tmp_path, tiny, edits, reward=f"{ROOT}/tests/rewards.py:constant")
+    assert [answer.advantage for answer in seen.answers] == pytest.approx([0.2] * 16)
+    assert_naive(seen, oracle(tiny))
 
 
 @pytest.mark.parametrize(
-    "entry, term",
+    "edit",
     [
-        ("advantage=lambda r, centred, std: r", ppo),
-        ("lambda logp, d, A, mask, *_: (A * logp + logp.square(), ~mask)", lambda new, *_: new.square().mean() / 16),
+        ("bicc.py", "return A * bounded.exp(), bounded != d", "return A * bounded.exp() - d.square(), bounded != d"),
+        ("update.py", "return -answer.weights * terms[0]", "return -answer.weights * terms[0] - 0.1 * logp"),
     ],
 )
-def test_equal_rewards_get_a_pass_if_the_objective_learns_from_them(tiny, tmp_path, entry, term):
-    edits = [("bicc.py", '"grpo": Objective()', f'"grpo": Objective({entry})')]
-    seen = one_step(tmp_path, tiny, edits, reward=f"{ROOT}/tests/rewards.py:constant")
-    assert [answer.advantage for answer in seen.answers] == pytest.approx([0.2 if term is ppo else 0] * 16)
-    assert_naive(seen, oracle(tiny), term)
+def test_a_term_in_the_objective_that_needs_no_advantage_is_refused(tiny, tmp_path, edit):
+    with pytest.raises(ValueError, match="move that term to update.penalties"):
+        one_step(tmp_path, tiny, [edit])
 
 
 def test_another_context(tiny, tmp_path):
@@ -287,7 +295,7 @@ def test_another_context(tiny, tmp_path):
 
 @pytest.mark.parametrize("reward, on", [("coin", True), ("coin", False), ("constant", True)])
 def test_an_entropy_bonus(tiny, tmp_path, reward, on):
-    edits = [*recipe("An entropy bonus"), ("_internal/recompute.py", '"cpu": 2**26', '"cpu": 2000')]
+    edits = [*recipe("An entropy bonus"), ("engine/logprobs.py", '"cpu": 2**26', '"cpu": 2000')]
     seen = one_step(tmp_path, tiny, edits, reward=f"{ROOT}/tests/rewards.py:{reward}", bicc=on)
     assert_naive(seen, oracle(tiny), extra=lambda logits: 0.01 * (logits.softmax(1) * logits.log_softmax(1)).sum(1))
 
@@ -301,7 +309,7 @@ def test_another_optimizer_warms_up_every_group_and_resumes_on_two_ranks(tiny, t
     buffer = "self.register_buffer('one', torch.ones(1), False)\n        self.attn_norm ="  # DDP must leave it be
     more = [("model.py", "self.attn_norm =", buffer), ("model.py", "x + self.out(", "x + self.one * self.out(")]
     copy_source(tmp_path / "fork", recipe("Another optimizer") + more)
-    settings["micro_batch_tokens"] = 1
+    settings |= dict(micro_batch_tokens=1, change_code=True)
     run(tmp_path / "fork/train.py", *flags(tiny, tmp_path / "out", **settings), ranks=2)
     one_step(tmp_path / "unbroken", tiny, recipe("Another optimizer"), **settings)
     assert (
@@ -371,7 +379,7 @@ def test_dropout_has_the_gradient_of_a_model_that_recomputes_nothing_and_resumes
         adapters("nn.Dropout(0.5)"),
         dict(micro_batch_tokens=1, activation_checkpointing=True) if tight else {},
     )
-    kept = [("_internal/recompute.py", "if torch.is_grad_enabled() else function", "if False else function")]
+    kept = [("engine/memory.py", "if torch.is_grad_enabled() else function", "if False else function")]
     ours, naive = (one_step(tmp_path / str(i), tiny, e, **changes) for i, e in enumerate((edits, edits + kept)))
     assert all(torch.allclose(g, naive.gradient[name], atol=1e-7, equal_nan=True) for name, g in ours.gradient.items())
     for folder in ("0", "unbroken"):
@@ -392,7 +400,10 @@ def test_tokens_banned_in_the_sampler_alone_are_not_drawn_and_the_gap_warns(tiny
 
 
 def test_a_layer_frozen_on_resuming_keeps_its_training(tiny, tmp_path):
-    models = [one_step(tmp_path, tiny, recipe("Frozen layers") * (n > 1), max_steps=n).model for n in (1, 2, 3)]
+    models = [
+        one_step(tmp_path, tiny, recipe("Frozen layers") * (n > 1), max_steps=n, change_code=True).model
+        for n in (1, 2, 3)
+    ]
     assert torch.equal(models[0].head.weight, models[2].head.weight)
 
 
@@ -407,10 +418,10 @@ def test_an_optimizer_that_counts_in_plain_numbers_resumes(tiny, tmp_path):
     assert weights(tmp_path / "resumed/out") == weights(tmp_path / "unbroken/out")
 
 
-def test_resuming_under_edited_source_warns(tiny, tmp_path, capsys):
-    for steps, edits in enumerate(([], [], recipe("Another context")), 1):
-        one_step(tmp_path, tiny, edits, max_steps=steps)
-        assert re.findall("other source code in (.*)", capsys.readouterr().out) == ["bicc.py"] * bool(edits)
+def test_resuming_under_edited_source_is_refused(tiny, tmp_path):
+    one_step(tmp_path, tiny, [])
+    with pytest.raises(SystemExit, match="bicc.py"):
+        one_step(tmp_path, tiny, recipe("Another context"), max_steps=2)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ CASES = {
     "conditioned": dict(
         context_place="after_question", bicc_form="conditioned", rcc_delta="conditioned", rcc_cov="step"
     ),
+    "conditioned, old, twice": dict(bicc_form="conditioned", rcc_against="old", updates_per_rollout=2),
     "plain, dual clip": dict(bicc=False, rcc=False, dual_clip=1.1, dual_clip_always=True, lr=0.02),
     "plain, one group each": dict(bicc=False, rcc=False, dual_clip=1.1, minibatches=5, algo="drgrpo"),
 }
@@ -54,7 +55,10 @@ def record(model, root):
             updates = []
 
             def noted(graded, *rest):
-                own = [(g.prompt.problem.question, g.group.answers, g.rewards) for g in graded]
+                own = [
+                    (g.prompt.problem.question, [a.tokens for a in g.answers], [a.reward for a in g.answers])
+                    for g in graded
+                ]
                 parts = ranks.gather(dict(zip(ranks.share(5), own, strict=True)))
                 rollouts.append([group for _, group in sorted(pair for part in parts for pair in part.items())])
                 return prepare(graded, *rest)
@@ -179,7 +183,7 @@ def test_the_clip_acts_without_bicc(runs):
 
 
 def test_flipped_signs_warn(tiny, tmp_path, capsys):
-    train.main(["config/paper.py", *flags(tiny, tmp_path, lr=0.03, max_steps=5, rcc_cov="group")])
+    train.main(["config/paper.py", *flags(tiny, tmp_path, lr=0.03, max_steps=5)])
     assert capsys.readouterr().out.count("RCC turns the sign") == 1
 
 

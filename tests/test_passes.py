@@ -5,7 +5,7 @@ import torch
 from tiny import CPU, oracle, oracle_logp, relative_error, write_model
 
 from engine.kernels import attach_kernels
-from engine.passes import micro_batches, run_passes
+from engine.passes import _padded_micro_batches, micro_batches, run_passes
 from engine.tree import count_tokens
 from pretrained import load_model
 from pretrained.decoder import hub_tensors
@@ -43,16 +43,39 @@ def test_a_group_over_the_budget_is_cut_once_and_evenly(prefix, lengths, budget,
     assert sorted(sum(lengths[row] for row in rows) for rows in batches) == sizes
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_padded_batch_fits_the_budget_at_its_longest_row(seed):
+    rng = random.Random(seed)
+    texts = [([1] * rng.randint(1, 20), [2] * rng.randint(1, 60)) for _ in range(20)]
+    batches = _padded_micro_batches(texts, 200)
+    assert sorted(sum(batches, [])) == list(range(20)) and len(batches) < 15
+    assert all(len(rows) * max(len(sum(texts[row], [])) for row in rows) <= 200 for rows in batches)
+
+
+def test_splitting_a_group_reads_each_answer_a_few_times_whatever_its_size():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, row):
+            self.reads += 1
+            return super().__getitem__(row)
+
+    for size in (128, 1024):
+        answers = Counted([row] * (30 + row % 20) for row in range(size))
+        assert len(list(micro_batches(range(size), [[1] * 20] * size, answers, 120))) > size / 3
+        assert answers.reads < 50 * size
+
+
 def backward(model, prefixes, answers, budget):
     """Row r's log-probs count r + 1 times."""
     plan = list(micro_batches(range(len(answers)), prefixes, answers, budget))
     passes = [[prefixes[r] for r in rows] for rows in plan]
 
     def loss_of(i, cache):
-        logp = model(passes[i], [answers[r] for r in plan[i]], 0.7, lend=cache)
+        logp = model(passes[i], [answers[r] for r in plan[i]], 0.7, prefix_cache=cache)
         return logp.sum(1) @ (torch.tensor(plan[i]) + 1.0)
 
-    return run_passes(model, passes, loss_of, budget)
+    return run_passes(model, passes, loss_of)
 
 
 def groups(rng):

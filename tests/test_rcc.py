@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rcc import centred_advantages, corrected_advantages, normalised_advantages
+from rcc import centred_advantages, centred_and_std, corrected_advantages
 
 
 def test_any_leading_shape_equals_numpy_per_group():
@@ -18,7 +18,7 @@ def test_any_leading_shape_equals_numpy_per_group():
 @pytest.mark.parametrize("value", [0.0, 0.1, 0.2, 1.0, -123.456])
 def test_a_constant_group_gives_exactly_zero(size, value):
     rewards = torch.full((size,), value)
-    for advantages in (centred_advantages(rewards), normalised_advantages(rewards)):
+    for advantages in (centred_advantages(rewards), torch.div(*centred_and_std(rewards))):
         assert not advantages.any()
     assert not corrected_advantages(rewards, torch.randn(size)).any()
 

@@ -1,9 +1,14 @@
 """The per-token recipes of docs/forking.md, and a new flag, each against a naive loop on transformers' model."""
 
+import json
+import os
+import signal
+from statistics import fmean, pstdev
+
 import pytest
 import torch
-from test_forks import assert_gradient, one_step, recipe
-from tiny import ROOT, oracle, oracle_logp, write_model
+from test_forks import assert_gradient, assert_naive, copy_source, forked, one_step, recipe
+from tiny import ROOT, flags, log, oracle, oracle_logp, run, weights, write_model
 
 import reference
 
@@ -66,31 +71,110 @@ def test_on_policy_distillation(tiny, tmp_path, theirs):
     assert_gradient(seen, theirs)
 
 
-def test_a_new_flag_is_its_global_and_its_use_and_its_term_reaches_groups_of_equal_rewards(tiny, tmp_path, theirs):
-    edits = [
-        ("train.py", "# The method\n", "# The method\nnll_coef: float = 0.0\n"),
-        ("update.py", "loss = loss + extra\n", "loss = loss + extra - settings.nll_coef * logp\n"),
-    ]
-    seen = one_step(tmp_path, tiny, edits, nll_coef=0.5, reward=CONSTANT)
+def test_a_penalty_with_its_own_flag_reaches_groups_of_equal_rewards(tiny, tmp_path, theirs):
+    seen = one_step(tmp_path, tiny, recipe("A penalty"), nll_coef=0.5, reward=f"{ROOT}/tests/rewards.py:coin")
+    assert any(len({answer.right for answer in group}) == 1 and group[0].right for group in seen.groups)
     for answer in seen.answers:
-        (-0.5 * logp(theirs, answer).mean() / 16).backward()
+        (-0.5 * answer.right * logp(theirs, answer).mean() / 16).backward()
+    assert_naive(seen, theirs)
+
+
+def test_a_centred_reward_with_a_mean_over_tokens(tiny, tmp_path, theirs):
+    seen = one_step(tmp_path, tiny, recipe("r − mean r, with a mean over tokens"), algo="centred", **GRPO)
+    tokens = sum(len(answer.tokens) for answer in seen.answers)
+    for group in seen.groups:
+        for answer in group:
+            A = answer.reward - fmean(other.reward for other in group)
+            (-A * logp(theirs, answer).sum() / tokens).backward()
     assert_gradient(seen, theirs)
 
 
-@pytest.mark.parametrize(
-    ("term", "every_pass"),
-    [("(d - 0.01).relu()", False), ("(-d - 0.3).relu()", False), ("d * (d.abs() < 0.05) * (d.abs() > 1e-3)", True)],
-)
-def test_a_term_that_acts_only_off_policy_reaches_answers_with_no_advantage(tiny, tmp_path, theirs, term, every_pass):
-    """Weight decay moves the policy, since the rewards are all equal. The last term is 0 at each trial log-prob."""
-    added = f"d = logp - answer.sampler_logp\n        loss = loss + extra + {term}\n"
-    edits = [("update.py", "loss = loss + extra\n", added), *(recipe("Every pass") if every_pass else [])]
-    changes = dict(updates_per_rollout=2, lr=0.01, weight_decay=10.0, reward=CONSTANT)
+def test_division_by_the_steps_std(tiny, tmp_path, theirs):
+    seen = one_step(tmp_path, tiny, recipe("Division by the step's std"), **GRPO)
+    std = pstdev(answer.reward for answer in seen.answers)
+    for group in seen.groups:
+        for answer in group:
+            A = (answer.reward - fmean(other.reward for other in group)) / std
+            (-A * logp(theirs, answer).mean() / 16).backward()
+    assert_gradient(seen, theirs)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_fp32_head_is_exact_in_the_sampler_the_trainer_and_the_reference(tmp_path, tied):
+    source, calls = write_model(tmp_path / "model", tie_word_embeddings=tied), []
+    with forked(tmp_path / "fork", recipe("An fp32 head")) as train:
+        logits = train.rollout.Decoder.logits
+        head = oracle(source).lm_head.weight
+
+        def watched(model, hidden):
+            ours = logits(model, hidden)
+            calls.append((torch.is_inference_mode_enabled(), model.head.weight.requires_grad))
+            assert torch.allclose(ours, hidden @ head.T, atol=1e-5)  # bfloat16 would be off by 1e-2
+            return ours
+
+        train.rollout.Decoder.logits = watched
+        train.main(flags(source, tmp_path / "out", max_steps=1, dtype="bfloat16"))
+    assert {(True, True), (False, True), (False, False)} <= set(calls)
+    assert log(tmp_path / "out")[0]["rcc/delta_right"] == 0
+
+
+@pytest.fixture
+def six_problems(tmp_path):
+    """The reward solves the first two problems always, and kills its rank in the step that KILL_AT names."""
+    (tmp_path / "six.jsonl").write_text(
+        "".join(json.dumps({"question": f"{n}?", "answer": n}) + "\n" for n in range(6))
+    )
+    (tmp_path / "easy.py").write_text(
+        "import os, zlib\n"
+        "def easy(completions, answer, trainer_state, **_):\n"
+        "    if str(trainer_state.global_step + 1) == os.environ.get('KILL_AT'):\n"
+        f"        os.kill(os.getpid(), {signal.SIGKILL:d})\n"
+        "    return [n < 2 or zlib.crc32(repr(c).encode()) % 4 == 0 for c, n in zip(completions, answer)]\n"
+    )
+    return dict(data=tmp_path / "six.jsonl", reward=f"{tmp_path}/easy.py:easy")
+
+
+def test_a_curriculum_drops_solved_problems_and_is_bit_identical_after_a_kill_on_two_ranks(
+    tiny, tmp_path, six_problems
+):
+    script = copy_source(tmp_path / "fork", recipe("A curriculum")) / "train.py"
+    changes = dict(max_steps=6, save_every=3, prompts_per_step=4, sample_groups=2, **six_problems)
+    run(script, *flags(tiny, tmp_path / "whole", **changes), ranks=2)
+    command = script, *flags(tiny, tmp_path / "killed", **changes)
+    assert run(*command, ranks=2, check=False, env=os.environ | {"KILL_AT": "5"}).returncode
+    assert "resuming" in run(*command, ranks=2).stdout
+    assert weights(tmp_path / "killed") == weights(tmp_path / "whole")
+    assert log(tmp_path / "killed") == log(tmp_path / "whole")
+    samples = log(tmp_path / "killed", "samples")
+    assert {int(row["gold"]) < 2 for row in samples if row["step"] <= 2} == {False, True}
+    assert all(int(row["gold"]) >= 2 for row in samples if row["step"] > 3)
+
+
+def test_replay_gives_a_group_of_wrong_answers_a_right_one_from_before_a_resume(tiny, tmp_path, theirs, six_problems):
+    changes = dict(prompts_per_step=6, lr=0, **six_problems, **GRPO)
+    earlier = one_step(tmp_path, tiny, recipe("Replay of right answers"), max_steps=2, **changes).updates
+    right = [(a.prompt, a.tokens) for update in earlier for a in update.answers if a.right]
+    later = one_step(tmp_path, tiny, recipe("Replay of right answers"), max_steps=4, **changes).updates
+    replayed = [(a.prompt, a.tokens) for a in later[0].answers if not a.key]
+    assert replayed and all(text in right for text in replayed)
+    for group in later[0].groups:
+        rewards = [answer.reward for answer in group]
+        for answer in group:
+            A = (answer.reward - fmean(rewards)) / (pstdev(rewards) + 1e-6)
+            (-A * logp(theirs, answer).mean() / 24).backward()
+    assert_gradient(later[0], theirs)
+
+
+def test_a_penalty_that_acts_only_in_a_narrow_range_reaches_answers_with_no_advantage(tiny, tmp_path, theirs):
+    """Weight decay moves the policy, since the rewards are all equal."""
+    term = "lambda answer, logp, settings: 100 * (d := logp - answer.old_logp) * (d > 0.3) * (d < 1)"
+    edits = [("update.py", "chosen: list[Penalty] = []", f"chosen = [{term}]")]
+    changes = dict(updates_per_rollout=2, lr=0.01, weight_decay=30.0, reward=CONSTANT)
     second = one_step(tmp_path, tiny, edits, **changes, **GRPO).updates[1]
     theirs.load_state_dict(second.weights, strict=False)
     for answer in second.answers:
         d = logp(theirs, answer) - answer.sampler_logp
-        (eval(term, {"d": d}).mean() / 16).backward()
+        ((100 * d * (d > 0.3) * (d < 1)).mean() / 16).backward()
     assert theirs.model.norm.weight.grad.norm() > 0
     assert_gradient(second, theirs)
 
@@ -99,5 +183,5 @@ def test_a_run_stored_before_a_new_flag_had_its_default(tiny, tmp_path):
     edits = [("train.py", "# The method\n", "# The method\nnll_coef: float = 0.0\n")]
     one_step(tmp_path, tiny, [])
     with pytest.raises(SystemExit, match="--nll_coef was 0.0"):
-        one_step(tmp_path, tiny, edits, nll_coef=0.5, max_steps=2)
-    assert one_step(tmp_path, tiny, edits, max_steps=2).answers
+        one_step(tmp_path, tiny, edits, nll_coef=0.5, max_steps=2, change_code=True)
+    assert one_step(tmp_path, tiny, edits, max_steps=2, change_code=True).answers

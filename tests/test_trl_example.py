@@ -7,14 +7,13 @@ from types import ModuleType
 
 import pytest
 import torch
-from tiny import CPU, ROOT, oracle_logp, relative_error, settings
+from tiny import CPU, ROOT, graded, oracle_logp, relative_error, settings
 
 import update
 from engine.chat import Chat, Problem
 from engine.ranks import Ranks
 from pretrained import load_model
 from pretrained.decoder import hub_tensors
-from rollout import Graded, Group
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +30,17 @@ def coin(completion_ids, **_):
     return [float(zlib.crc32(repr(ids).encode()) % 2) for ids in completion_ids]
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.3])
-def test_its_gradient_equals_ours(example, tiny, tmp_path, beta):
+def sometimes(completion_ids, **_):
+    return [[0.0, 1.0, None][zlib.crc32(repr(ids).encode()) % 3] for ids in completion_ids]
+
+
+def well_formed(completion_ids, **_):
+    return [None if value is None else 1.0 for value in sometimes(completion_ids)]
+
+
+@pytest.mark.parametrize("beta, several", [(0.0, False), (0.3, True)])
+def test_its_gradient_equals_ours(example, tiny, tmp_path, beta, several):
+    """With several functions, one pays every answer for its form, and some answers get no reward."""
     from datasets import Dataset
     from trl import GRPOConfig
 
@@ -43,7 +51,8 @@ def test_its_gradient_equals_ours(example, tiny, tmp_path, beta):
     config = GRPOConfig(tmp_path, **example["AS_OURS"], **sizes, **options, beta=beta, temperature=0.8, learning_rate=0)
     questions = ["What is " + "1 + " * i + "2?" for i in range(3)]
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": q}]} for q in questions])
-    trainer = example["BiCCTrainer"](str(tiny), coin, config, train_dataset=data)
+    judge = sometimes if several else coin
+    trainer = example["BiCCTrainer"](str(tiny), [judge, well_formed] if several else judge, config, train_dataset=data)
 
     chat, ours, reference, theirs = Chat(tiny), load_model(tiny, CPU), load_model(tiny, CPU), trainer.model
     torch.manual_seed(0)
@@ -60,7 +69,9 @@ def test_its_gradient_equals_ours(example, tiny, tmp_path, beta):
         for first in range(0, 12, 4):
             prompt, part = chat.prompt(Problem(inputs[first]["prompt"][0]["content"], "")), answers[first : first + 4]
             logp = [oracle_logp(theirs, prompt.ids, answer, 0.8).detach() for answer in part]
-            groups.append(Graded(prompt, Group(prompt.ids, part, logp, logp, [True] * 4), [], coin(part)))
+            groups.append(graded(prompt, part, logp, [judge([answer])[0] for answer in part]))
+            for answer in groups[-1].rewarded if several else []:
+                answer.reward += 1
         return out
 
     trainer._generate_and_score_completions = watched
@@ -73,6 +84,7 @@ def test_its_gradient_equals_ours(example, tiny, tmp_path, beta):
     update.set_advantages(records, same, ours, Ranks())
     update.backward(ours, records, same, update.count(records, Ranks()), moved=False)
     answers = update.flatten(records)
+    assert (len(answers) < 12) == several
     assert any(answer.context_tokens for answer in answers) and max(abs(answer.delta) for answer in answers) > 0.01
     for name, expected in hub_tensors(ours, tiny, {name: p.grad for name, p in ours.named_parameters()}):
         assert relative_error(gradient[name], expected) < 1e-4, name

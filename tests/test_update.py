@@ -3,10 +3,11 @@
 import weakref
 from dataclasses import replace
 from statistics import fmean, pstdev
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import CPU, END, oracle, oracle_logp, relative_error, settings
+from tiny import CPU, END, graded, oracle, oracle_logp, relative_error, settings
 
 import bicc
 import update
@@ -16,11 +17,12 @@ from harness.metrics import StepReport
 from harness.variance import baseline_variances
 from pretrained import load_model
 from pretrained.decoder import hub_tensors
-from rollout import Graded, Group, Sampling, sample
+from rollout import Sampling, sample
 
 NEW, T = 12, 0.8
 METHOD = dict(temperature=T, max_new_tokens=NEW, micro_batch_tokens=150, context_share=0.1)
 REWARDS = [[1, 0, 0, 1], [0.2, 0.2, 0.2, 0.2], [0, 0.6, 0.1, 0], [1, 1, 0.7, 1]]
+COLUMNS = ("answers", "logps", "rewards")
 EPS = dict(grpo=(0.2, 0.2), drgrpo=(0.2, 0.2), dapo=(0.2, 0.28), gspo=(3e-4, 4e-4), gmpo=(0.4, 0.4), aspo=(0.2, 0.2))
 
 
@@ -45,12 +47,16 @@ class World:
         prompts = [self.chat.prompt(Problem("What is " + "1 + " * i + "2?", "")) for i in range(4)]
         sampling = Sampling(NEW, self.chat.stop_ids, T)
         groups = sample(self.ours["old"], [p.ids for p in prompts], [(i,) for i in range(4)], 4, sampling)
-        self.groups = [Graded(p, g, [], r) for p, g, r in zip(prompts, groups, REWARDS, strict=True)]
-        self.tokens = sum(len(answer) for g in groups for answer in g.answers)
+        self.groups = [
+            SimpleNamespace(prompt=p, answers=[a.tokens for a in g], logps=[a.sampler_logp for a in g], rewards=r)
+            for p, g, r in zip(prompts, groups, REWARDS, strict=True)
+        ]
+        self.tokens = sum(len(answer.tokens) for g in groups for answer in g)
 
-    def records(self, m, graded=None, model=None):
+    def records(self, m, sampled=None, model=None):
+        self.graded = [graded(**vars(g)) for g in sampled or self.groups]
         model, reference = model or self.ours["old"], self.ours["ref"] if update.needs_reference(m) else None
-        groups = update.prepare(graded or self.groups, m, self.chat, model, reference)
+        groups = update.prepare(self.graded, m, self.chat, model, reference)
         update.set_advantages(groups, m, model, Ranks())
         return groups
 
@@ -78,9 +84,7 @@ class World:
     def context(self, g, i, unrelated=False):
         """Deal the budget out one token at a time, longest answer first."""
         source = self.groups[[x.prompt for x in self.groups].index(g.prompt) - 1] if unrelated else g
-        others = [
-            a for a, r in zip(source.group.answers, g.rewards, strict=True) if (r >= 0.5) != (g.rewards[i] >= 0.5)
-        ]
+        others = [a for a, r in zip(source.answers, g.rewards, strict=True) if (r >= 0.5) != (g.rewards[i] >= 0.5)]
         others = [[t for t in a if t < 256 and not 200 <= t < 220] for a in others]
         left, taken = round(0.1 / 0.9 * (len(g.prompt.ids) + NEW)), [0] * len(others)
         for _ in range(NEW):
@@ -101,7 +105,7 @@ class World:
         lo, hi = EPS[m.algo]
         cap, total = 3.0 if m.bicc else 1e30, 0
         for g in self.groups if only is None else [self.groups[only]]:
-            q, answers, r = g.prompt.ids, g.group.answers, list(g.rewards)
+            q, answers, r = g.prompt.ids, g.answers, list(g.rewards)
             contexts = [self.context(g, i, m.unrelated_context) if m.bicc else q for i in range(4)]
             if m.algo == "dapo":
                 r = [x - max(0, len(o) - 0.8 * NEW) / (0.2 * NEW) for x, o in zip(r, answers, strict=True)]
@@ -173,7 +177,7 @@ def test_the_options_equal_the_naive_loop(world, changes):
 
 @pytest.mark.parametrize("algo", EPS)
 def test_the_gradient_is_the_same_for_any_micro_batch_size(world, algo):
-    assert len({len(answer) for g in world.groups for answer in g.group.answers}) > 3
+    assert len({len(answer) for g in world.groups for answer in g.answers}) > 3
     whole, *split = (world.fast(method(algo=algo, micro_batch_tokens=n), "old")[1] for n in (9999, 120, 1))
     assert all(relative_error(gradient, whole) < 1e-5 for gradient in split)
 
@@ -195,15 +199,19 @@ def test_no_graph_outlives_its_pass(world):
     assert len(outputs) > 2
 
 
-def with_noise(graded):
+def changed(g, **changes):
+    return SimpleNamespace(**vars(g) | changes)
+
+
+def with_noise(groups):
     """As a sampler whose log-probs are all off by 0.05."""
-    return [replace(g, group=replace(g.group, logp=[x + 0.05 for x in g.group.logp])) for g in graded]
+    return [changed(g, logps=[x + 0.05 for x in g.logps]) for g in groups]
 
 
 def test_noise_in_the_sampler_is_logged_and_trips_no_clip(world):
     m = method(algo="gspo", bicc=False, rcc=False)
     groups = world.records(m, with_noise(world.groups))
-    assert all(answer.old_logp is None for answer in update.flatten(groups))
+    assert all(answer.old_logp is answer.sampler_logp for answer in update.flatten(groups))
     world.backward(m, groups)
     logged = world.logged(m, groups)
     assert logged["clip/right"] == logged["clip/wrong"] == 0 and logged["sampler_gap"] == pytest.approx(0.05, abs=1e-4)
@@ -225,6 +233,37 @@ def test_a_group_that_gains_its_advantage_late_takes_the_trainers_old_policy(wor
         assert answer.advantage and torch.allclose(update.ratio(answer, answer.logp)[1], expected, atol=1e-4)
 
 
+def test_a_reward_at_its_groups_mean_gains_its_advantage_in_a_later_update(world):
+    m = method(bicc_form="conditioned", rcc_against="old", updates_per_rollout=2)
+    (group,) = groups = world.records(m, [changed(world.groups[0], rewards=[1, 0.5, 0, 0.5])])
+    assert group[1].advantage == 0
+    update.pin_old_policy([groups], m, world.ours["old"])
+    world.backward(m, groups)
+    update.set_advantages(groups, m, world.ours["new"], Ranks(), moved=True)
+    world.backward(m, groups, "new")
+    new, old = (oracle_logp(world.theirs[x], group[1].conditioned_prompt, group[1].tokens, T) for x in ("new", "old"))
+    assert group[1].advantage and torch.allclose(group[1].log_ratio, new - old, atol=1e-4)
+
+
+@pytest.mark.parametrize("changes", [dict(rcc=False), dict(rcc_cov="step"), dict(algo="dapo")], ids=str)
+def test_a_large_constant_in_the_rewards_changes_no_gradient(world, changes):
+    m = method(bicc=False, **changes)
+    large = [changed(g, rewards=[1.7e9 + r for r in g.rewards]) for g in world.groups]
+    assert relative_error(world.fast(m, "old", world.records(m, large))[1], world.fast(m, "old")[1]) < 1e-5
+
+
+def test_without_bicc_one_update_gives_grpo_gspo_and_gmpo_one_gradient(world):
+    grpo, *others = (world.fast(method(algo=algo, bicc=False), "old")[1] for algo in ("grpo", "gspo", "gmpo"))
+    assert all(relative_error(other, grpo) < 1e-5 for other in others)
+
+
+def test_without_rcc_a_conditioned_delta_costs_no_pass(world):
+    passes = []
+    with world.ours["old"].register_forward_hook(lambda *call: passes.append(call)):
+        world.records(method(rcc=False, rcc_delta="conditioned"))
+    assert not passes
+
+
 def test_the_papers_ratio_needs_no_pass_for_a_later_minibatch(world):
     m = method()
     groups, passes = world.records(m), []
@@ -236,7 +275,7 @@ def test_the_papers_ratio_needs_no_pass_for_a_later_minibatch(world):
 def test_an_answer_at_its_groups_mean_is_logged_alike_whichever_way_it_is_rounded(world):
     m, logged = method(rcc_delta="zero", kl_coef=0.1), []
     for rounding in (1e-8, -1e-8):
-        groups = world.records(m, [replace(world.groups[0], rewards=[1, 0.6, 0.1, 0.7])])
+        groups = world.records(m, [changed(world.groups[0], rewards=[1, 0.6, 0.1, 0.7])])
         groups[0][1].advantage = rounding
         groups[0][1].token_advantages.fill_(rounding)
         world.backward(m, groups)
@@ -248,7 +287,7 @@ def test_an_answer_at_its_groups_mean_is_logged_alike_whichever_way_it_is_rounde
 @pytest.mark.parametrize("use_bicc", [False, True])
 def test_in_half_precision_a_summed_delta_holds_none_of_the_samplers_rounding(world, use_bicc):
     m, model = method(rcc_delta="sum", bicc=use_bicc), load_model(world.folder, CPU, dtype="bfloat16")
-    groups = update.prepare(world.groups, m, world.chat, model, model)
+    groups = update.prepare([graded(**vars(g)) for g in world.groups], m, world.chat, model, model)
     update.set_advantages(groups, m, model, Ranks())
     assert [answer.delta for answer in update.flatten(groups)] == [0] * 16
 
@@ -257,17 +296,15 @@ def test_in_half_precision_a_summed_delta_holds_none_of_the_samplers_rounding(wo
 def test_an_answer_without_a_reward_takes_no_part(world, changes):
     """The gradient and the logs are those of groups in which it was never sampled."""
     m, gaps = method(**changes), [{1}, {0, 1, 2, 3}, {0, 3}, set()]
-    missing = [
-        replace(g, missing=frozenset(gap), responses=[""] * 4) for g, gap in zip(world.groups, gaps, strict=True)
-    ]
-    never = []
-    for g in (g for g in missing if g.rewarded):
-        columns = {name: [getattr(g.group, name)[i] for i in g.rewarded] for name in vars(g.group) if name != "prompt"}
-        never.append(Graded(g.prompt, replace(g.group, **columns), [], [g.rewards[i] for i in g.rewarded]))
-    ours, theirs = world.records(m, missing), world.records(m, never)
+    missing, never = [], []
+    for g, gap in zip(world.groups, gaps, strict=True):
+        missing.append(changed(g, rewards=[None if i in gap else r for i, r in enumerate(g.rewards)]))
+        kept = {name: [x for i, x in enumerate(getattr(g, name)) if i not in gap] for name in COLUMNS}
+        never += [changed(g, **kept)] if kept["answers"] else []
+    theirs, ours = world.records(m, never), world.records(m, missing)
     assert relative_error(world.fast(m, "old", ours)[1], world.fast(m, "old", theirs)[1]) < 1e-6
     assert world.logged(m, ours) == pytest.approx(world.logged(m, theirs))
-    answers = next(StepReport(m).samples(1, missing, ours, world.chat))["answers"]
+    answers = next(StepReport(m).samples(1, world.graded, world.chat))["answers"]
     assert [answer["advantage"] is None for answer in answers] == [False, True, False, False]
 
 
@@ -311,13 +348,10 @@ class HostReads(torch.overrides.TorchFunctionMode):
 def test_the_host_reads_a_few_values_a_group_and_none_an_answer(world):
     counts = []
     for copies in (1, 3):
-        graded = []
-        for g in world.groups:
-            columns = {name: values * copies for name, values in vars(g.group).items() if name != "prompt"}
-            graded.append(Graded(g.prompt, replace(g.group, **columns), [], g.rewards * copies))
+        larger = [changed(g, **{name: getattr(g, name) * copies for name in COLUMNS}) for g in world.groups]
         m = method(micro_batch_tokens=10**5, kl_coef=0.1)
         with HostReads() as reads:
-            groups = world.records(m, graded)
+            groups = world.records(m, larger)
             world.backward(m, groups)
             world.logged(m, groups)
         counts.append(reads.count)
@@ -334,7 +368,7 @@ def test_logged_log_w_covariance_and_kl(world):
     assert logged["kl"] == pytest.approx((x.exp() - x - 1).mean().item(), rel=1e-3)
     for g in (world.groups[0], world.groups[2]):
         delta = []
-        for i, o in enumerate(g.group.answers):
+        for i, o in enumerate(g.answers):
             plain = oracle_logp(old, g.prompt.ids, o, T)
             log_w["right" if g.rewards[i] >= 0.5 else "wrong"] += (
                 oracle_logp(old, world.context(g, i), o, T) - plain
@@ -347,9 +381,9 @@ def test_logged_log_w_covariance_and_kl(world):
 
 def test_a_final_eos_that_is_also_the_pad_token_gets_gradient(world):
     g = world.groups[0]
-    ended = Group(g.prompt.ids, [[END], [5]], [torch.zeros(1)] * 2, [torch.zeros(1)] * 2, [True, False])
+    ended = changed(g, answers=[[END], [5]], logps=[torch.zeros(1)] * 2, rewards=[1, 0])
     m = method(bicc=False, rcc=False)
-    world.backward(m, world.records(m, [Graded(g.prompt, ended, [], [1, 0])]))
+    world.backward(m, world.records(m, [ended]))
     assert world.ours["old"].head.weight.grad.norm(dim=1)[END] > 0.1
 
 
@@ -361,7 +395,7 @@ def test_contexts_are_cut_to_the_window_and_one_sided_groups_get_none(world):
     groups = world.records(m, model=model)
     assert max(len(answer.conditioned_prompt) for answer in update.flatten(groups)) + NEW == window
     assert all(answer.conditioned_prompt == answer.prompt for answer in groups[1] + groups[3])
-    assert [answer for answer, _ in update.plan_passes(groups, m)] == groups[0] + groups[2] + groups[3]
+    assert [one.answer for one in update.plan_passes(groups, m)] == groups[0] + groups[2] + groups[3]
 
 
 def test_gradient_variance_equals_that_of_naive_per_group_gradients(world):

@@ -110,6 +110,18 @@ def settings(**changes):
         return configurator.Settings(**vars(defaults) | {"extra_loss": None} | changes)
 
 
+def graded(prompt, answers, logps, rewards):
+    """A group as the sampler and the grader leave it. A reward of None is one that no function gave."""
+    from rollout import Answer, Group
+
+    group = Group(prompt, [])
+    for tokens, logp, reward in zip(answers, logps, rewards, strict=True):
+        answer = Answer(prompt.ids, rewarded=reward is not None, reward=reward or 0.0, right=(reward or 0) >= 0.5)
+        answer.add(tokens, logp.detach(), torch.zeros(len(tokens)))
+        group.answers.append(answer)
+    return group
+
+
 def launcher(ranks):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
     return [sys.executable, *(torchrun if ranks > 1 else [])]
