@@ -3,7 +3,7 @@
     python -m examples.calculator
     python -m examples.calculator --bicc=true --rcc=true --out_dir=out/calculator-both
 
-SmolLM2-135M learns products that are too large for it alone. The results are not the policy's tokens, so they count
+SmolLM2-135M learns products that are too large for it alone, and take two calls. The results are not the policy's tokens, so they count
 in nothing. docs/forking.md has the scores.
 """
 
@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 import rollout
@@ -30,14 +31,14 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Frac
 
 SOLVED_EXAMPLE = [
     {"role": "system", "content": "Use the calculator."},
-    {"role": "user", "content": "What is 512 * 34?"},
-    {"role": "assistant", "content": "<<512 * 34>> = 17408\nThe answer is 17408."},
+    {"role": "user", "content": "What is 12 * 34 * 56?"},
+    {"role": "assistant", "content": "<<12 * 34>> = 408\n<<408 * 56>> = 22848\nThe answer is 22848."},
 ]
 TASK = Path("out/calculator-task")
 SETTINGS = (
     f"--data={TASK}/train.jsonl --eval_data={TASK}/test.jsonl --instruction= --out_dir=out/calculator "
-    "--bicc=false --rcc=false --max_new_tokens=40 --prompts_per_step=4 --max_steps=10 --lr=3e-6 --warmup_steps=2 "
-    "--eval_every=10 --eval_samples=2 --eval_temperature=1 --eval_top_p=1"
+    "--bicc=false --rcc=false --max_new_tokens=56 --prompts_per_step=4 --max_steps=15 --lr=3e-6 --warmup_steps=2 "
+    "--eval_every=15 --eval_samples=2 --eval_temperature=1 --eval_top_p=1"
 )
 
 one_turn = rollout.respond
@@ -81,16 +82,17 @@ def respond(
 
 
 def write_task() -> None:
-    """Products of a three-digit and a two-digit number, in three sets that share none. Existing files stay."""
+    """Products of three two-digit numbers, in three sets that share none. Existing files stay."""
     rng = random.Random(0)
-    pairs = [(a, b) for a in range(101, 1000) for b in range(11, 100) if (a, b) != (512, 34)]
-    pairs.sort(key=lambda _: rng.random())
+    triples = [triple for triple in combinations(range(11, 100), 3) if triple != (12, 34, 56)]
+    triples.sort(key=lambda _: rng.random())
     TASK.mkdir(parents=True, exist_ok=True)
-    for name, part in {"test": pairs[:100], "validation": pairs[100:200], "train": pairs[200:2200]}.items():
+    for name, part in {"test": triples[:100], "validation": triples[100:200], "train": triples[200:2200]}.items():
         lines = []
-        for a, b in part:
-            question = {"role": "user", "content": f"What is {a} * {b}?"}
-            lines.append(json.dumps({"prompt": [*SOLVED_EXAMPLE, question], "answer": a * b}) + "\n")
+        for triple in part:
+            a, b, c = sorted(triple, key=lambda _: rng.random())
+            question = {"role": "user", "content": f"What is {a} * {b} * {c}?"}
+            lines.append(json.dumps({"prompt": [*SOLVED_EXAMPLE, question], "answer": a * b * c}) + "\n")
         path = TASK / f"{name}.jsonl"
         if not path.exists():
             path.write_text("".join(lines))

@@ -45,7 +45,8 @@ def test_the_context_is_forty_percent_and_stands_before_the_question():
     assert bicc.context_budget(0.4, 39, 24) == 42
     context, _ = bicc.pack_context([[1, 2], [3]], 9, 99, encode)
     assert context == [*encode(bicc.OPENING), 1, 2, *encode(bicc.SEPARATOR), 3, *encode(bicc.CLOSING)]
-    assert bicc.conditioned_prompt([7, 8, 9], 1, context) == [7, *context, 8, 9]
+    prompts = bicc.conditioned_prompts([7, 8, 9], (1, 2), [[4], [1, 2], [3]], [True, False, False], encode, 0.4, 9, 999)
+    assert prompts[0] == ([7, *context, 8, 9], 3)
 
 
 @pytest.mark.parametrize("right", range(1, 8))

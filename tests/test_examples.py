@@ -122,7 +122,8 @@ def test_a_tools_results_count_in_nothing(tiny, tmp_path, monkeypatch, on, layer
         for answer in group:
             own[answer] = []
             while len(own[answer]) < len(answer.tokens):
-                ends_call = chat.decode([answer.tokens[len(own[answer])]]) in calculator.CALL_ENDS
+                text = chat.decode([answer.tokens[len(own[answer])]])
+                ends_call = any(end in text for end in calculator.CALL_ENDS)
                 own[answer] += [True] + [False] * len(result) * ends_call
             own[answer] = torch.tensor(own[answer][: len(answer.tokens)])
             inserted = torch.tensor(answer.tokens)[~own[answer]].tolist()

@@ -73,7 +73,7 @@ class World:
     def fast(self, m, now, groups=None):
         groups = groups or self.records(m)
         if now == "new":
-            self.backward(m, groups)
+            update.pin_old_policy([[], groups], m, self.ours["old"])
         return self.backward(m, groups, now), self.gradient(self.ours[now])
 
     def gradient(self, model):
