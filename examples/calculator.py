@@ -3,8 +3,8 @@
     python -m examples.calculator
     python -m examples.calculator --bicc=true --rcc=true --out_dir=out/calculator-both
 
-SmolLM2-135M learns products that are too large for it alone, and take two calls. The results are not the policy's tokens, so they count
-in nothing. docs/forking.md has the scores.
+SmolLM2-135M learns products that are too large for it alone, and take two calls. The results are not the policy's
+tokens, so they count in nothing. docs/forking.md has the scores.
 """
 
 import json
