@@ -21,30 +21,27 @@ def baseline_variances(
 ) -> dict[str, float]:
     """The variance, summed over parameters, of the gradient g_b of one group, over the B groups of all ranks.
 
-    The step's gradient is the mean of the g_b. This costs two more updates and one more copy of the gradient.
-    `counts` is from update.count.
+    The step's gradient is the mean of the g_b. Its passes run again, so that no second copy of the gradient is held.
+    That makes four more updates in all. `counts` is from update.count.
     """
     objective_only = copy(settings)
     objective_only.kl_coef = 0.0
     objective_only.extra_loss = None
     B = sum(ranks.gather(len(groups)))
     parameters = [p for p in model.parameters() if p.requires_grad]
-    mean = [torch.empty_like(p) for p in parameters]
 
+    def gradient_of(chosen: Groups) -> list[Tensor]:
+        """Σ g_b / B over these groups, in the parameters' own gradients."""
+        model.zero_grad(set_to_none=False)
+        update.backward(model, chosen, objective_only, counts, moved=False)
+        return [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+
+    with_mean = [_with_mean_baseline(group, settings) for group in groups]
     result = {}
-    for baseline in ("mean", "rcc"):
-        torch._foreach_zero_(mean)
-        squares = 0.0  # Σ |g_b|²
-        for group in groups:
-            if baseline == "mean":
-                group = _with_mean_baseline(group, settings)
-            if not update.plan_passes([group], objective_only):
-                continue
-            model.zero_grad(set_to_none=False)
-            update.backward(model, [group], objective_only, counts, moved=False)
-            share = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]  # g_b / B
-            squares += B**2 * _square_norm(share)
-            torch._foreach_add_(mean, share)
+    for baseline, own in (("mean", with_mean), ("rcc", groups)):
+        learning = [group for group in own if update.plan_passes([group], objective_only)]
+        squares = sum(B**2 * _square_norm(gradient_of([group])) for group in learning)  # Σ |g_b|²
+        mean = gradient_of(learning)
         if ranks.size > 1:
             for tensor in mean:
                 dist.all_reduce(tensor)

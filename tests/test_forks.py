@@ -427,7 +427,7 @@ def test_resuming_under_edited_source_is_refused(tiny, tmp_path):
 @pytest.mark.parametrize(
     "edit, kind",
     [
-        (("bicc.py", "math.log(1 - eps_lo)", "math.log(-eps_lo)"), ValueError),
+        (("bicc.py", "d.clamp(math.log(1 - eps_lo)", "d.clamp(math.log(-eps_lo)"), ValueError),
         (("model.py", "        self.config = config\n", "        int('x')\n"), ValueError),
         (("train.py", LOADED, "    open('absent')\n"), FileNotFoundError),
     ],

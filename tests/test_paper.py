@@ -21,7 +21,6 @@ import train
 import update
 from engine.chat import Chat, Problem
 from engine.ranks import joined
-from harness.launch import checked_settings
 from pretrained.decoder import hub_tensors
 from study import plan
 
@@ -205,7 +204,7 @@ def test_the_papers_tables_stack_its_method_and_steps():
     method = configurator.read_preset("paper")
     assert not method.keys() & {"model", "data", "lr", "max_steps", "prompts_per_step", "out_dir"}
     for preset in ("config/qwen3_4b.py", "phi4_mini"):
-        chosen = checked_settings(plan.paper(preset).flags("both", 0, None))
+        chosen = vars(train.settings_from(plan.paper(preset).flags("both", 0, None)))
         assert method.items() <= chosen.items() and chosen["max_steps"] == 3000
 
 

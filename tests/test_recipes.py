@@ -72,7 +72,8 @@ def test_on_policy_distillation(tiny, tmp_path, theirs):
 
 
 def test_a_penalty_with_its_own_flag_reaches_groups_of_equal_rewards(tiny, tmp_path, theirs):
-    seen = one_step(tmp_path, tiny, recipe("A penalty"), nll_coef=0.5, reward=f"{ROOT}/tests/rewards.py:coin")
+    (tmp_path / "r.py").write_text("def r(completions, **_):\n    return [i < 4 or i % 3 == 0 for i in range(16)]\n")
+    seen = one_step(tmp_path, tiny, recipe("A penalty"), nll_coef=0.5, reward=f"{tmp_path}/r.py:r")
     assert any(len({answer.right for answer in group}) == 1 and group[0].right for group in seen.groups)
     for answer in seen.answers:
         (-0.5 * answer.right * logp(theirs, answer).mean() / 16).backward()

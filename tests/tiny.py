@@ -106,8 +106,7 @@ def settings(**changes):
     import configurator
     import train
 
-    with configurator.applied(vars(train), {}) as defaults:
-        return configurator.Settings(**vars(defaults) | {"extra_loss": None} | changes)
+    return configurator.Settings(**configurator.defaults(vars(train)) | {"extra_loss": None} | changes)
 
 
 def graded(prompt, answers, logps, rewards):
