@@ -1,8 +1,8 @@
 """Answers, and the batched KV-cache sampler that writes them. Training and evaluation both call `respond`.
 
-The sampler prefills each prompt once, and then decodes and draws one token at a time.
-The cache has a fixed number of slots, one answer each, and a finished answer gives its slot to a waiting one. Each
-answer has its own stream of random numbers, so what is drawn does not depend on the slot, the batch or the rank.
+The sampler prefills each prompt once, and then decodes and draws one token at a time. The cache has a fixed number of
+slots, one answer each, and a finished answer gives its slot to a waiting one. Each answer has its own stream of random
+numbers, so what is drawn does not depend on the slot, the batch or the rank.
 Shapes: L tokens of an answer, B answers, K key/value heads, D head width, V vocabulary.
 """
 
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from bicc import Form
@@ -24,25 +24,25 @@ from engine.attention import has_flash
 from engine.chat import Chat, Prompt
 from engine.cuda_graphs import Graphs, rounded_shape
 from engine.precision import decoding
-from engine.transformers_model import CachedBatch, TransformersConfig, TransformersModel
+from engine.transformers_model import CachedBatch, TransformersConfig, TransformersModel, cached_row_bytes
 from engine.tree import Tree
 from model import Config, Decoder, Model
 
-_NOT_SET: Any = None
-
-_PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
-_BATCH_PREFILL_TOKENS = 16384  # the same for transformers' layers, which prefill a whole batch at once
-
 MORE_ROOM = "raise --max_new_tokens, or for a model that thinks pass --thinking=false"
-
-Rows = Tensor | slice  # an index into the slots
-ALL = slice(None)
-_BURST = 16  # CUDA steps between two looks at which answers have ended, since each look waits for the GPU
-
 USABLE = 0.9  # of a GPU, by the time the KV cache has taken what is free
 _CPU_CACHE_GB = 1
-_DRAW_BYTES = 40  # for each logit: the draw holds up to ten fp32 tensors of their size
 _MAX_ROWS = {"cpu": 128, "cuda": 1024}  # more rows gain no speed, and each holds a vocabulary of logits
+_DRAW_BYTES = 40  # for each logit: the draw holds up to ten fp32 tensors of their size
+_PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
+_BATCH_PREFILL_TOKENS = 16384  # the same for transformers' layers, which prefill a whole batch at once
+_BURST = 16  # CUDA steps between two looks at which answers have ended, since each look waits for the GPU
+
+_Rows = Tensor | slice  # an index into the slots
+_ALL = slice(None)
+_NOT_SET: Any = None
+
+
+# 1. Answers and turns
 
 
 @dataclass(frozen=True)
@@ -197,10 +197,12 @@ def take_turn(
     with_room = [answer for answer in answers if len(answer.tokens) < sampling.max_new_tokens]
     if not with_room:
         return
-    with decoding(model, model.compute_dtype):
-        if isinstance(model, TransformersModel):
+    if isinstance(model, TransformersModel):
+        with decoding(model, model.text_part.modules()):
             _write_in_batches(model, with_room, sampling, on_answer)
-        else:
+    else:
+        linears = [m for m in model.modules() if isinstance(m, nn.Linear) and not (model.fp32_head and m is model.head)]
+        with decoding(model, linears):
             _write_in_slots(model, with_room, sampling, on_answer)
 
 
@@ -222,13 +224,18 @@ def _end_turn(answer: Answer, tokens: list[int], logp: Tensor, entropy: Tensor, 
     answer.truncated = not end
 
 
+# 2. Prefill, decode and draw
+
+
 def _write_in_slots(model: Decoder, answers: list[Answer], sampling: Sampling, on_answer: Callable[[], object]) -> None:
-    length, count = _room(model, answers, sampling, model.compute_dtype)
-    waiting = prefill(model, answers)
+    length = max(len(answer.prompt) for answer in answers) + sampling.max_new_tokens
+    row_bytes = slot_bytes(model.config, length, model.compute_dtype.itemsize, False)
+    count = min(len(answers), _rows_that_fit(model, row_bytes, sampling.cache_gb))
+    waiting = _prefill(model, answers)
     busy: list[Answer] = []  # the answer in each slot
     with Slots(model, count, length, sampling.stop_ids, sampling.fixed_shapes) as slots:
         while True:
-            # 1. Waiting answers take the free slots.
+            # Waiting answers take the free slots.
             while len(busy) < slots.count and (job := next(waiting, None)):
                 answer, kv = job
                 slots.admit(len(busy), _text(answer), kv, _uniform(answer, sampling))
@@ -236,10 +243,10 @@ def _write_in_slots(model: Decoder, answers: list[Answer], sampling: Sampling, o
             if not busy:
                 return
 
-            # 2. All slots decode.
+            # All slots decode.
             ended = slots.advance(partial(decode, model, slots, sampling), len(busy))
 
-            # 3. An answer that has ended leaves, and the last busy slot moves into its gap.
+            # An answer that has ended leaves, and the last busy slot moves into its gap.
             may_have_ended = range(len(busy)) if sampling.stop_at else ended
             for slot in reversed(may_have_ended):
                 answer = busy[slot]
@@ -252,7 +259,7 @@ def _write_in_slots(model: Decoder, answers: list[Answer], sampling: Sampling, o
                     on_answer()
 
 
-def prefill(model: Decoder, answers: list[Answer]) -> Iterator[tuple[Answer, Tensor]]:
+def _prefill(model: Decoder, answers: list[Answer]) -> Iterator[tuple[Answer, Tensor]]:
     """Each answer with the keys and values (layers, 2, K, length, D) of its text so far, computed when first needed."""
     alike = [list(same_text) for _, same_text in groupby(answers, key=_text)]
     texts = [_text(same_text[0]) for same_text in alike]
@@ -268,7 +275,7 @@ def prefill(model: Decoder, answers: list[Answer]) -> Iterator[tuple[Answer, Ten
 
 @torch.inference_mode()  # its many small operations are cheaper than under no_grad
 def decode(
-    model: Decoder, slots: "Slots", sampling: Sampling, rows: int, length: int, distinct: Rows = ALL, of: Rows = ALL
+    model: Decoder, slots: "Slots", sampling: Sampling, rows: int, length: int, distinct: _Rows = _ALL, of: _Rows = _ALL
 ) -> None:
     """Add one token to each of the first `rows` slots, which hold at most `length` tokens.
 
@@ -299,7 +306,7 @@ def decode(
     live &= ~slots.stops[token] & (position < slots.limit[:rows])
 
 
-def draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: Rows = ALL) -> tuple[Tensor, Tensor, Tensor]:
+def draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: _Rows = _ALL) -> tuple[Tensor, Tensor, Tensor]:
     """A token, its log-prob and the entropy for each number in (0, 1]. `of` names each number's row of logits.
 
     The trainer does not run this. To change the policy itself, as by banning tokens, edit Decoder.logits.
@@ -323,43 +330,7 @@ def draw(logits: Tensor, uniform: Tensor, sampling: Sampling, of: Rows = ALL) ->
     return token[:, 0], chosen.log(), entropy[of]
 
 
-def _write_in_batches(
-    model: TransformersModel, answers: list[Answer], sampling: Sampling, on_answer: Callable[[], object]
-) -> None:
-    """transformers' caches can drop a row but cannot take a new one, so each batch runs to its end."""
-    _, count = _room(model, answers, sampling, torch.float32)  # under autocast, their keys can stay fp32
-    texts = [text for text, _ in groupby(answers, key=_text)]
-    texts_at_once = max(1, _BATCH_PREFILL_TOKENS // max(map(len, texts)))
-    count = min(count, texts_at_once * (len(answers) // len(texts)))
-    waiting = sorted(answers, key=lambda answer: len(_text(answer)))  # so that a batch has little padding
-
-    for start in range(0, len(waiting), count):
-        batch = waiting[start : start + count]
-        cache = CachedBatch(model, [_text(answer) for answer in batch])
-        uniform = pad_sequence([_uniform(answer, sampling) for answer in batch], batch_first=True)  # (B, most tokens)
-        logp, entropy = torch.zeros(2, *uniform.shape)
-        turns: list[list[int]] = [[] for _ in batch]
-        busy = list(range(len(batch)))  # the answer in each row of the cache
-        for t in range(uniform.shape[1]):
-            drawn = draw(cache.logits, uniform[busy, t].to(model.device), sampling)
-            tokens, logp[busy, t], entropy[busy, t] = (x.cpu() for x in drawn)
-
-            going_on = []
-            for row, (i, token) in enumerate(zip(busy, tokens.tolist(), strict=True)):
-                turns[i].append(token)
-                is_full = len(batch[i].tokens) + len(turns[i]) == sampling.max_new_tokens
-                if is_full or sampling.end_of(turns[i]):
-                    _end_turn(batch[i], turns[i], logp[i], entropy[i], sampling)
-                    on_answer()
-                else:
-                    going_on.append(row)
-            if not going_on:
-                break
-            cache.decode(going_on, tokens[going_on])
-            busy = [busy[row] for row in going_on]
-
-
-# The KV cache. All its state is on the device, so that a decode step never waits for the host.
+# 3. The KV cache. All its state is on the device, so that a decode step never waits for the host.
 
 
 class Slots(ExitStack):
@@ -424,7 +395,7 @@ class Slots(ExitStack):
         self.live[source] = False
 
     def advance(self, decode: Callable[..., None], busy: int) -> list[int]:
-        """Extend the first `busy` slots by rollout.decode, once or in a burst. Returns those that have ended."""
+        """Extend the first `busy` slots by `decode`, once or in a burst. Returns those that have ended."""
         if self._cuda:
             self._burst(decode, busy)
         else:
@@ -442,24 +413,24 @@ class Slots(ExitStack):
         for _ in range(_BURST):
             step()
 
-    def _distinct(self, busy: int) -> tuple[Rows, Rows]:
+    def _distinct(self, busy: int) -> tuple[_Rows, _Rows]:
         """One slot for each distinct text so far, and for every slot the index of its text among those."""
         tokens = self.tokens.numpy()
         texts = [tokens[slot, : end + 1].tobytes() for slot, end in enumerate(self.position[:busy].tolist())]
         slot_of = {text: slot for slot, text in enumerate(texts)}
         if len(slot_of) == busy:
-            return ALL, ALL
+            return _ALL, _ALL
         index_of = {text: index for index, text in enumerate(slot_of)}
         return torch.tensor(list(slot_of.values())), torch.tensor([index_of[text] for text in texts])
 
 
-def _room(model: Model, answers: list[Answer], sampling: Sampling, dtype: torch.dtype) -> tuple[int, int]:
-    """The most tokens of a prompt with its answer, and how many of those a cache in `dtype` should hold at once."""
-    length = max(len(answer.prompt) for answer in answers) + sampling.max_new_tokens
-    cuda = next(model.parameters()).is_cuda
-    row_bytes = slot_bytes(model.config, length, dtype.itemsize, cuda)
-    fit = rows_that_fit(row_bytes, sampling.cache_gb, model.device if cuda else None)
-    return length, min(fit, len(answers))
+def _rows_that_fit(model: Model, row_bytes: int, cache_gb: float | None) -> int:
+    """How many answers to sample at once, if each takes `row_bytes` of the cache. That is at least one."""
+    if next(model.parameters()).is_cuda:
+        fit = cache_bytes(cache_gb, model.device) // (row_bytes + _DRAW_BYTES * model.config.vocab_size)
+        return max(1, min(int(fit), _MAX_ROWS["cuda"]))
+    fit = cache_bytes(cache_gb, None) // row_bytes
+    return max(1, min(int(fit), _MAX_ROWS["cpu"]))
 
 
 def cache_bytes(cache_gb: float | None, gpu: torch.device | None) -> float:
@@ -479,7 +450,42 @@ def slot_bytes(c: Config | TransformersConfig, length: int, itemsize: int, cuda:
     return size
 
 
-def rows_that_fit(row_bytes: int, cache_gb: float | None, gpu: torch.device | None) -> int:
-    """How many answers to sample at once. That is at least one."""
-    fit = int(cache_bytes(cache_gb, gpu) // row_bytes)
-    return max(1, min(fit, _MAX_ROWS["cuda" if gpu else "cpu"]))
+# 4. The sampler on transformers' layers
+
+
+def _write_in_batches(
+    model: TransformersModel, answers: list[Answer], sampling: Sampling, on_answer: Callable[[], object]
+) -> None:
+    """transformers' caches can drop a row but cannot take a new one, so each batch runs to its end."""
+    length = max(len(answer.prompt) for answer in answers) + sampling.max_new_tokens
+    as_estimated = slot_bytes(model.config, length, torch.float32.itemsize, False)  # their keys can stay fp32
+    count = _rows_that_fit(model, max(as_estimated, cached_row_bytes(model, length)), sampling.cache_gb)
+    texts = [text for text, _ in groupby(answers, key=_text)]
+    texts_at_once = max(1, _BATCH_PREFILL_TOKENS // max(map(len, texts)))
+    count = min(count, texts_at_once * (len(answers) // len(texts)))
+    waiting = sorted(answers, key=lambda answer: len(_text(answer)))  # so that a batch has little padding
+
+    for start in range(0, len(waiting), count):
+        batch = waiting[start : start + count]
+        cache = CachedBatch(model, [_text(answer) for answer in batch])
+        uniform = pad_sequence([_uniform(answer, sampling) for answer in batch], batch_first=True)  # (B, most tokens)
+        logp, entropy = torch.zeros(2, *uniform.shape)
+        turns: list[list[int]] = [[] for _ in batch]
+        busy = list(range(len(batch)))  # the answer in each row of the cache
+        for t in range(uniform.shape[1]):
+            drawn = draw(cache.logits, uniform[busy, t].to(model.device), sampling)
+            tokens, logp[busy, t], entropy[busy, t] = (x.cpu() for x in drawn)
+
+            going_on = []
+            for row, (i, token) in enumerate(zip(busy, tokens.tolist(), strict=True)):
+                turns[i].append(token)
+                is_full = len(batch[i].tokens) + len(turns[i]) == sampling.max_new_tokens
+                if is_full or sampling.end_of(turns[i]):
+                    _end_turn(batch[i], turns[i], logp[i], entropy[i], sampling)
+                    on_answer()
+                else:
+                    going_on.append(row)
+            if not going_on:
+                break
+            cache.decode(going_on, tokens[going_on])
+            busy = [busy[row] for row in going_on]

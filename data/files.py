@@ -245,7 +245,7 @@ def _download(spec: str, commits: dict[str, str]) -> Path:
         # If the hub answered, the download below names the fault. If not, try the cache without a wait for retries.
         offline = not isinstance(error, errors.HfHubHTTPError | ValueError)
     _check_size(spec, size)
-    with hub_errors(spec, f"data set {repo}", filename):
+    with hub_errors(spec):
         path = Path(
             hub.hf_hub_download(repo, filename, repo_type="dataset", revision=revision, local_files_only=offline)
         )

@@ -24,8 +24,10 @@ _FIXED_DATE = (
 )
 _UNWRITTEN_TOKENS = 2  # a tokenizer may add a BOS and a leading space to the text
 _STOP_WINDOW = 32  # tokens; the sampler looks for a stop string at least every 16
-# A prompt's end that opens the reasoning, as most models, Gemma 4 and gpt-oss spell that.
-_OPENS_REASONING = re.compile(r"(<think>|<\|channel>(thought)?|<\|channel\|>(analysis(<\|message\|>)?)?)\s*\Z")
+# A prompt's end that opens the reasoning, as most models, Mistral, Gemma 4 and gpt-oss spell that.
+_OPENS_REASONING = re.compile(
+    r"(<think>|\[THINK\]|<\|channel>(thought)?|<\|channel\|>(analysis(<\|message\|>)?)?)\s*\Z"
+)
 # A few words and a colon that open a line, or a usual name for the one who answers.
 _LABEL = re.compile(r"\n\n?[#* ]{0,8}\w+( \w+){0,3}:| (A|Answer|Assistant|Solution):")
 

@@ -1,8 +1,8 @@
 """Half precision: computing in it, decoding in it, and rounding to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,41 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
+@contextmanager
+def matrices_in(dtype: torch.dtype, modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Meanwhile each matrix that one of the modules itself holds is a copy in `dtype`, which passes its gradient on."""
+    copies: dict[Tensor, Tensor] = {}  # tied weights share one
+    with ExitStack() as undo:
+        for module in modules:
+            weights: Any = module._parameters  # setattr would take only a leaf of the graph
+            for name, weight in weights.items():
+                if weight is not None and weight.dim() > 1 and weight.dtype != dtype:
+                    if weight not in copies:
+                        copies[weight] = _cast(weight, dtype)
+                    undo.callback(weights.update, {name: weight})
+                    weights[name] = copies[weight]
+        yield
+
+
+def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if torch.is_grad_enabled():
+        return weight.to(dtype)
+    return nn.Parameter(weight.to(dtype), requires_grad=False)  # torch.compile takes a parameter's shape as fixed
+
+
+@contextmanager
+def decoding(model: Any, cast_once: Iterable[nn.Module]) -> Iterator[None]:
+    """No dropout, LoRA merged, and these modules' matrices cast once, where autocast would cast them for each token."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+            if hasattr(module, "merged_for_decoding"):
+                undo.enter_context(module.merged_for_decoding())
+        undo.enter_context(matrices_in(model.compute_dtype, cast_once))
+        yield
+
+
 def rounded_at_random(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Round fp32 up or down, so that it is right on average. Rounded to the nearest, W + B·A could be just W."""
     if dtype == torch.float32:
@@ -24,19 +59,3 @@ def rounded_at_random(x: Tensor, dtype: torch.dtype) -> Tensor:
     noise = torch.empty_like(x, dtype=torch.int32).random_(step, generator=generator)
     bits = noise.add_(x.view(torch.int32)).bitwise_and_(-step)  # add less than one step, and round towards zero
     return bits.view(torch.float32).to(dtype)
-
-
-@contextmanager
-def decoding(model: Any, dtype: torch.dtype) -> Iterator[None]:
-    """No dropout, and each matrix cast to the compute dtype once, where autocast would cast it for every token."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
-            if hasattr(module, "merged_for_decoding"):  # a layer with LoRA
-                undo.enter_context(cast(Any, module).merged_for_decoding())
-            stays_fp32 = model.fp32_head and module is model.head
-            if isinstance(module, nn.Linear) and isinstance(module.weight, nn.Parameter) and not stays_fp32:
-                undo.callback(setattr, module, "weight", module.weight)
-                module.weight = nn.Parameter(module.weight.to(dtype), requires_grad=False)
-        yield

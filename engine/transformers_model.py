@@ -1,24 +1,26 @@
 """Any causal model of transformers, behind the two things that the trainer and the sampler need.
 
 TransformersModel gives the log-probs of answers after prefixes, as model.py's Decoder does, and CachedBatch decodes.
-pretrained.py takes this path for a config that model.py does not implement. Recurrent and convolution layers mix
-neighbouring tokens, so here each sequence has a padded row of its own, and nothing is shared between rows.
+Recurrent and convolution layers mix neighbouring tokens, so here each sequence has a padded row of its own.
 Shapes: B rows, T tokens, C model width, V vocabulary.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
 
 from engine.logprobs import PerToken, PrefixCache, by_answer, in_chunks, token_scores
 from engine.memory import recomputed
-from engine.precision import autocast
+from engine.precision import autocast, matrices_in
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class TransformersConfig:
     window: int  # the longest sequence that the model may see
     model_class: Any
     cache_name: str  # of the forward pass's argument, which differs by version and family
-    whole: Any = field(hash=False)  # transformers' own config
+    whole: Any = field(compare=False)  # transformers' own config, which some families cannot compare
+    whole_json: str  # so this stands for it
     reason: str = field(compare=False)  # why model.py does not run this model
 
 
@@ -44,11 +47,12 @@ class TransformersModel(nn.Module):
         self.config = config
         self.wrapped = wrapped
         self.compute_dtype = torch.float32  # of matmuls and attention
-        self.fp32_head = False  # only model.py's Decoder can keep its head apart
         self.activation_checkpointing = False
+        self.not_loaded: dict[str, Path] = {}  # the source's tensors that transformers has no use for, and their files
+        self._body_output: Any = None  # for one token; see `logits`
         embed = wrapped.get_input_embeddings()
         embed.padding_idx = None  # or else that token's vector would get no gradient, though it is often the EOS
-        embed.register_forward_hook(_to_fp32)
+        embed.register_forward_hook(lambda embed, tokens, vectors: vectors.float())  # the residual stream is fp32
         self.requires_grad_().eval()
 
     @property
@@ -82,33 +86,6 @@ class TransformersModel(nn.Module):
         """Dropout and a router's noise stay off, so that the trainer scores the policy that sampled."""
         return super().train(False)
 
-    def run(self, tokens: Tensor, **inputs: Any) -> Any:
-        """The model's own forward pass on tokens (B, T)."""
-        with autocast(self.device, self.compute_dtype):
-            return self.wrapped(input_ids=tokens, return_dict=True, **inputs)
-
-    def hidden(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
-        """Tokens (B, T) -> the head's input (B, T, C), and the model's output with the last token's logits alone."""
-        seen = []
-
-        def keep_last(head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            seen.append(arguments[0])
-            return arguments[0][:, -1:]
-
-        with self.head.register_forward_pre_hook(keep_last):
-            output = self.run(tokens, **inputs)
-        return seen[0], output
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """(T, C) -> (T, V), before the temperature.
-
-        Some families scale or cap what their head returns. So the model's own forward pass runs, on one token that
-        is thrown away, and the head gets `hidden` in that token's stead.
-        """
-        token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
-        with self.head.register_forward_pre_hook(lambda head, arguments: hidden[None]):
-            return self.run(token, use_cache=False).logits.squeeze(0).float()
-
     def forward(
         self,
         prefixes: Sequence[list[int]],
@@ -130,25 +107,136 @@ class TransformersModel(nn.Module):
         def score(hidden: Tensor, targets: Tensor) -> Tensor:
             return token_scores(self.logits(hidden), targets, temperature, extra)
 
-        with self._checkpointing():
+        with self._block_by_block():
             hidden, _ = self.hidden(tokens.to(self.device), use_cache=False)
         scores = in_chunks(score, hidden[predicts], targets, self.config.vocab_size)
-        return by_answer(depending_on_all(self, scores), answers)
+        trained = [p for p in self.parameters() if p.requires_grad]
+        return by_answer(_ReachesAllWeights.apply(scores, *trained), answers)
+
+    def hidden(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """Tokens (B, T) -> the head's input (B, T, C), and the model's output with the last token's logits alone."""
+        seen = []
+
+        def keep_last(head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            seen.append(arguments[0])
+            return arguments[0][:, -1:]
+
+        with self.head.register_forward_pre_hook(keep_last), self._lean_attention():
+            output = self._run(tokens, **inputs)
+        return seen[0], output
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(T, C) -> (T, V), before the temperature.
+
+        Many families scale or cap what their head returns, each in its own forward pass. So that pass runs, but the
+        body only hands back its old output for one token, and the head gets `hidden` in that token's stead.
+        """
+        token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
+        with (
+            _forward_as(self._body(), lambda *_, **__: self._body_output),
+            self.head.register_forward_pre_hook(lambda head, arguments: hidden[None]),
+        ):
+            return self._run(token, use_cache=False).logits.squeeze(0).float()
+
+    @torch.no_grad()
+    def split_off_head(self) -> bool:
+        """Get `logits` ready, once the weights are loaded. Returns whether it gives the model's own logits."""
+
+        def keep_output(body: nn.Module, arguments: Any, output: Any) -> None:
+            self._body_output = output
+
+        tokens = torch.tensor([[0, 1, 2]], device=self.device)
+        with self._block_by_block():
+            with self._body().register_forward_hook(keep_output):
+                self._run(tokens[:, :1], use_cache=False)
+            hidden, output = self.hidden(tokens, use_cache=False)
+        return torch.allclose(self.logits(hidden[0, -1:]), output.logits[0].float(), atol=1e-4, equal_nan=True)
+
+    def _body(self) -> nn.Module:
+        """The embedding, the blocks and the last norm: the innermost of the nested models that embed the tokens."""
+        from transformers import PreTrainedModel
+
+        embed = self.wrapped.get_input_embeddings()
+        models = [module for module in self.wrapped.modules() if isinstance(module, PreTrainedModel)]
+        return [model for model in models if embed in model.modules()][-1]
+
+    def _run(self, tokens: Tensor, **inputs: Any) -> Any:
+        with autocast(self.device, self.compute_dtype):
+            return self.wrapped(input_ids=tokens, return_dict=True, **inputs)
 
     @contextmanager
-    def _checkpointing(self) -> Iterator[None]:
-        """transformers' own activation checkpointing works only in training mode, which would turn dropout on."""
+    def _block_by_block(self) -> Iterator[None]:
+        """Cast each matrix before its use, and recompute the blocks if that is asked for.
+
+        Autocast alone misses embeddings, routers and stacked experts, which follow their weights' dtype. With every
+        matrix cast, the policy runs the very operations that a frozen copy does. A block casts its own as it starts,
+        so that no copy outlives a recomputed block. transformers' own checkpointing would turn dropout on.
+        """
+
+        def run(block: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+            with matrices_in(self.compute_dtype, block.modules()), self._lean_attention():
+                return forward(*inputs, **options)
+
         with ExitStack() as undo:
-            if self.activation_checkpointing:
-                for block in self.blocks:
-                    undo.callback(setattr, block, "forward", block.forward)
-                    block.forward = partial(recomputed, block.forward)
+            blocks = self.blocks
+            for block in blocks:
+                forward = partial(run, block, block.forward)
+                if self.activation_checkpointing:
+                    forward = partial(recomputed, forward)
+                undo.enter_context(_forward_as(block, forward))
+            outside_blocks = set(self.text_part.modules()) - set(blocks.modules())
+            undo.enter_context(matrices_in(self.compute_dtype, outside_blocks))
             yield
 
+    def _lean_attention(self) -> AbstractContextManager[Any]:
+        """On a GPU, only flash attention takes grouped queries. It needs half precision, and Ampere or newer."""
+        if not self.head.weight.is_cuda:
+            return nullcontext()
+        has_flash = self.compute_dtype != torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
+        return nullcontext() if has_flash else _UngroupedQueries()
 
-def _to_fp32(embed: nn.Module, tokens: Any, vectors: Tensor) -> Tensor:
-    """The residual stream is fp32, also where a frozen model holds its embedding in half precision."""
-    return vectors.float()
+
+@contextmanager
+def _forward_as(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    patched = vars(module).get("forward")  # by a fork, or else the class's own applies
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if patched:
+            module.forward = patched
+
+
+class _UngroupedQueries(TorchFunctionMode):
+    """Repeats keys and values for each query head, or else torch would take the kernel whose memory is quadratic."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention and kwargs.pop("enable_gqa", False):
+            q, k, v, *rest = args  # (B, heads, T, head width)
+            group = q.shape[1] // k.shape[1]
+            args = q, k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), *rest
+        return function(*args, **kwargs)
+
+
+class _ReachesAllWeights(torch.autograd.Function):
+    """The same output, whose backward pass leaves at least zeros in each weight's gradient.
+
+    Without this, DDP would wait for ever for an expert that got no token. And on one rank Adam and weight decay would
+    skip that expert, which they do not on several.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *weights: Tensor) -> Tensor:
+        ctx.weights = weights
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # None adds nothing and costs nothing, and DDP still counts the weight as done.
+        zeros = [p.new_zeros(()).expand_as(p) if p.grad is None else None for p in ctx.weights]
+        return grad, *zeros
 
 
 class CachedBatch:
@@ -162,7 +250,7 @@ class CachedBatch:
         texts = [torch.tensor(prompt, device=model.device) for prompt in distinct]
         tokens = pad_sequence(texts, batch_first=True, padding_side="left")
         self._mask = pad_sequence([torch.ones_like(text) for text in texts], batch_first=True, padding_side="left")
-        self._cache: Any = None
+        self.cache: Any = None
         self._feed(tokens)
         self._keep([distinct.index(tuple(prompt)) for prompt in prompts])
 
@@ -179,36 +267,34 @@ class CachedBatch:
         inputs = {
             "position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, new],
             "attention_mask": self._mask if self._has_attention else self._mask[:, new],  # Mamba masks only its input
-            cache_name: self._cache,
+            cache_name: self.cache,
         }
         _, output = self._model.hidden(tokens, use_cache=True, **inputs)
-        self._cache = output[cache_name]
+        self.cache = output[cache_name]
         self.logits = output.logits[:, -1].float()
 
     def _keep(self, rows: list[int]) -> None:
         index = torch.tensor(rows, device=self._model.device)
-        self._cache.reorder_cache(index)
+        self.cache.reorder_cache(index)
         self._mask = self._mask[index]
         self.logits = self.logits[index]
 
 
-def depending_on_all(model: nn.Module, output: Tensor) -> Tensor:
-    """The same output, whose backward pass reaches every trained weight and leaves at least zeros in its gradient.
+def cached_row_bytes(model: TransformersModel, length: int) -> int:
+    """The cache of one row of `length` tokens. It is measured, since no config gives a recurrent state's size."""
+    batch = CachedBatch(model, [[0, 1]])
+    two_tokens = _bytes_in(batch.cache)
+    batch.decode([0], torch.tensor([2]))
+    each_token = _bytes_in(batch.cache) - two_tokens
+    return two_tokens + (length - 2) * each_token
 
-    Without this, DDP would wait for ever for an unused weight. And on one rank Adam and weight decay would skip that
-    weight, which they do not on several.
-    """
-    return _AllWeights.apply(output, *(p for p in model.parameters() if p.requires_grad))
 
-
-class _AllWeights(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, *weights: Tensor) -> Tensor:
-        ctx.weights = weights
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # None adds nothing and costs nothing, and DDP still counts the weight as done.
-        zeros = [p.new_zeros(()).expand_as(p) if p.grad is None else None for p in ctx.weights]
-        return grad, *zeros
+def _bytes_in(part: Any) -> int:
+    """Of the tensors in a cache, or in any part of one. Scalars are its counters, which belong to no row."""
+    if isinstance(part, Tensor):
+        return part.nbytes if part.dim() else 0
+    if isinstance(part, list | tuple):
+        return sum(map(_bytes_in, part))
+    if isinstance(part, dict):
+        return _bytes_in(list(part.values()))
+    return _bytes_in(vars(part)) if hasattr(part, "reorder_cache") else 0

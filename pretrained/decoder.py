@@ -18,6 +18,7 @@ from engine.lora import Layout
 from engine.precision import rounded_at_random
 from engine.transformers_model import TransformersModel
 from model import Config, Decoder, Model
+from pretrained.other_families import transformers_lora_layout
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "phi3": "Phi3"}
 _ONLY_VALUE = {  # config fields of which the decoder implements one value
@@ -42,15 +43,11 @@ _BLOCK_NAMES = {
 }
 
 
+# The config
+
+
 class NotInModelPy(Exception):
     """model.py lacks the feature that the message names, so the model needs transformers' layers."""
-
-
-def require_length(length: int, field: str, limit: int) -> None:
-    if length > limit:
-        raise InputError(
-            f"the longest prompt plus --max_new_tokens is {length} tokens, past the model's {field} of {limit}"
-        )
 
 
 def parse_config(raw: dict[str, Any], length: int) -> Config:
@@ -61,7 +58,6 @@ def parse_config(raw: dict[str, Any], length: int) -> Config:
     default_head_dim = 128 if family == "qwen3" else raw["hidden_size"] // heads
     head_dim = raw.get("head_dim") or default_head_dim
     freqs, scale, window = _rope(raw, head_dim, length)
-    require_length(length, "max_position_embeddings", raw["max_position_embeddings"])
     if family == "phi3" and raw.get("sliding_window"):  # within its first sliding window, attention is plain
         if length > raw["sliding_window"]:
             raise NotInModelPy(f"sliding_window={raw['sliding_window']}")
@@ -133,58 +129,7 @@ def _rope(raw: dict[str, Any], head_dim: int, length: int) -> tuple[Tensor, floa
     raise NotInModelPy(f"the rope type {kind}")
 
 
-def _projections(c: Config, fused: bool) -> dict[str, dict[str, int]]:
-    """The rows of each projection in our fused layers, unless the family fuses them too."""
-    if fused:
-        return {}
-    kv = c.kv_heads * c.head_dim
-    return {"qkv": {"q": c.heads * c.head_dim, "k": kv, "v": kv}, "gate_up": {"gate": c.mlp_width, "up": c.mlp_width}}
-
-
-def is_fused(folder: Path) -> bool:
-    return json.loads((folder / "config.json").read_bytes())["model_type"] == "phi3"
-
-
-def has_transformers_names(checkpoint: Path) -> bool:
-    """Whether a run's checkpoint holds the weights of a TransformersModel."""
-    with safe_open(checkpoint / "rank-0.safetensors", "pt") as file:
-        return any(name.startswith("wrapped.") for name in file.keys())  # noqa: SIM118 (not a dict)
-
-
-def lora_layout(model: Model, fused: bool) -> Layout:
-    """Every linear layer of the blocks. One that a fork has added keeps its own name."""
-    if isinstance(model, TransformersModel):
-        return _transformers_layout(model)
-    projections = _projections(model.config, fused)
-    layout = {}
-    for name, module in model.blocks.named_modules():
-        if isinstance(module, nn.Linear):
-            block, _, layer = name.partition(".")
-            theirs = _BLOCK_NAMES.get(layer, layer)
-            parts = projections.get(layer, {layer: module.out_features})
-            layout[f"blocks.{name}"] = {
-                f"model.layers.{block}.{theirs.replace(layer, part)}": rows for part, rows in parts.items()
-            }
-    return layout
-
-
-def _transformers_layout(model: TransformersModel) -> Layout:
-    """The text part's linear layers but the head. Stacked experts are no such layers, and routers are left out."""
-    from transformers.pytorch_utils import Conv1D
-
-    text = set(model.text_part.modules()) - {model.head}
-    layout = {}
-    for name, module in model.wrapped.named_modules():
-        if module not in text or not isinstance(module, nn.Linear | Conv1D):
-            continue
-        parent, _, layer = name.rpartition(".")
-        is_router = layer == "gate" or "router" in name
-        is_grouped = "Grouped" in type(module).__name__  # several matrices in one, as in DeepSeek V4
-        # Mamba reads the matrices of these two without calling their layers, so it would skip an adapter.
-        is_bypassed = layer in ("dt_proj", "out_proj") and hasattr(model.wrapped.get_submodule(parent), "conv1d")
-        if not (is_router or is_grouped or is_bypassed):
-            layout[f"wrapped.{name}"] = {name: module.nf if isinstance(module, Conv1D) else module.out_features}
-    return layout
+# The weights' names
 
 
 def hub_tensors(model: Decoder, folder: Path, state: dict[str, Tensor] | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -213,6 +158,44 @@ def hub_tensors(model: Decoder, folder: Path, state: dict[str, Tensor] | None = 
             for part, view in zip(parts, tensor.split(list(parts.values())), strict=True):
                 yield f"{theirs.replace(layer, part)}.{kind}", view
     yield from state.items()
+
+
+def lora_layout(model: Model, fused: bool) -> Layout:
+    """Every linear layer of the blocks. One that a fork has added keeps its own name."""
+    if isinstance(model, TransformersModel):
+        return transformers_lora_layout(model)
+    projections = _projections(model.config, fused)
+    layout = {}
+    for name, module in model.blocks.named_modules():
+        if isinstance(module, nn.Linear):
+            block, _, layer = name.partition(".")
+            theirs = _BLOCK_NAMES.get(layer, layer)
+            parts = projections.get(layer, {layer: module.out_features})
+            layout[f"blocks.{name}"] = {
+                f"model.layers.{block}.{theirs.replace(layer, part)}": rows for part, rows in parts.items()
+            }
+    return layout
+
+
+def _projections(c: Config, fused: bool) -> dict[str, dict[str, int]]:
+    """The rows of each projection in our fused layers, unless the family fuses them too."""
+    if fused:
+        return {}
+    kv = c.kv_heads * c.head_dim
+    return {"qkv": {"q": c.heads * c.head_dim, "k": kv, "v": kv}, "gate_up": {"gate": c.mlp_width, "up": c.mlp_width}}
+
+
+def is_fused(folder: Path) -> bool:
+    return json.loads((folder / "config.json").read_bytes())["model_type"] == "phi3"
+
+
+def has_transformers_names(checkpoint: Path) -> bool:
+    """Whether a run's checkpoint holds the weights of a TransformersModel."""
+    with safe_open(checkpoint / "rank-0.safetensors", "pt") as file:
+        return any(name.startswith("wrapped.") for name in file.keys())  # noqa: SIM118 (not a dict)
+
+
+# Reading and writing the weights
 
 
 def has_own_head(files: list[Path]) -> bool:

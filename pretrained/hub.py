@@ -1,8 +1,12 @@
-"""The Hugging Face hub: revisions, commits, and its failures as messages that name the cause."""
+"""The Hugging Face hub: revisions, downloads, and the commit that a download came from."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub.utils import tqdm
 
 from configurator import InputError
 
@@ -13,55 +17,43 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return repo, revision or None
 
 
+@contextmanager
+def hub_errors(name: str) -> Iterator[None]:
+    """The hub's own message says what failed, and `name` says what we were fetching."""
+    try:
+        yield
+    except Exception as error:  # the errors of the hub and of its HTTP client share no other base class
+        raise InputError(f"{name}: {error}") from error
+
+
+def download_model(name: str, patterns: list[str]) -> Path:
+    repo, revision = split_revision(name)
+    with hub_errors(f"model {name!r} is no folder, and did not download from the hub"):
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=_LateBar))
+
+
+class _LateBar(tqdm):
+    """Stays hidden for a model that is already cached."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 2})
+
+
 def commit_of(path: Path) -> str:
-    """The commit of a downloaded file or folder, which the cache keeps in KIND--OWNER--NAME/snapshots/COMMIT."""
-    for folder in (path, *path.parents):
-        if folder.parent.name == "snapshots" and "--" in folder.parent.parent.name:
-            return folder.name
-    raise ValueError(f"{path} is not in the hub's cache")
+    """The commit of a downloaded file, which the cache keeps in KIND--OWNER--NAME/snapshots/COMMIT."""
+    return next(filter(None, map(snapshot_commit, path.parents)))
 
 
 def snapshot_commit(folder: Path) -> str | None:
     """The hub's commit that a downloaded folder holds, or None for any other folder."""
-    is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith(("models--", "datasets--"))
     return folder.name if is_snapshot else None
 
 
 def file_names(folder: Path) -> list[str]:
     """The files of a model's folder. For one from the hub, these include the files that were not downloaded."""
-    from huggingface_hub import list_repo_files
-
     if commit := snapshot_commit(folder):
         repo = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
-        with suppress(Exception):  # offline there is no list, and the HTTP client's errors share no base class
+        with suppress(Exception):  # offline there is no list
             return list_repo_files(repo, revision=commit)
     return [path.name for path in folder.iterdir()]
-
-
-@contextmanager
-def hub_errors(spec: str, repo: str, filename: str = "", missing: type = FileNotFoundError) -> Iterator[None]:
-    """`spec` is what the user typed, `repo` describes the repository, and `missing` is raised if there is none."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.HFValidationError:
-        raise InputError(f"{spec} is neither a folder nor a hub id (owner/name)") from None
-    except errors.LocalEntryNotFoundError as error:
-        raise OSError(f"{spec}: cannot reach the hub, and it is not cached; pass a local copy's path") from error
-    except errors.EntryNotFoundError as error:
-        raise FileNotFoundError(f"{spec}: the {repo} has no file {filename}") from error
-    except errors.GatedRepoError as error:
-        raise missing(
-            f"{spec} is gated: ask for access on its page on the hub, then set HF_TOKEN to a token of that account"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise missing(f"{spec}: no {repo} on the hub; if it is private, set HF_TOKEN") from error
-    except errors.RevisionNotFoundError as error:
-        raise missing(f"{spec}: the hub has no such revision; give a branch, a tag or a commit") from error
-    except Exception as error:  # the HTTP client's errors share no base class with OSError
-        raise OSError(f"{spec}: the download failed: {first_line(error.__cause__ or error)}") from error
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

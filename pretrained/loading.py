@@ -1,6 +1,6 @@
 """Hugging Face models in and out: finding one, choosing the layers that run it, loading it and exporting it.
 
-model.py runs the configs that it implements, and transformers_model.py runs all others.
+model.py runs the configs that it implements, and engine/transformers_model.py runs all others.
 """
 
 import json
@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import tqdm
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -23,7 +21,7 @@ from engine.lora import ALPHA, adapted_layers, add_adapters, merged_state
 from engine.transformers_model import TransformersConfig, TransformersModel
 from model import Config, Decoder, Model
 from pretrained.decoder import NotInModelPy, has_own_head, load_decoder, lora_layout, parse_config, save_decoder_weights
-from pretrained.hub import hub_errors, split_revision
+from pretrained.hub import download_model, split_revision
 from pretrained.other_families import (
     load_transformers_model,
     read_transformers_config,
@@ -44,19 +42,33 @@ SMALL_FILES = [  # patterns of all that is downloaded and exported beside the we
 ]
 
 
+# Finding a model
+
+
 def find_model(name: str) -> Path:
     """The folder of a local model, or of a hub's "id" or "id@revision"."""
     folder = find_config(name)  # this refuses a model that cannot work, before its weights are downloaded
     if Path(name).is_dir():
         return folder
-    return _download(name, [*SMALL_FILES, "model*.safetensors", "model.safetensors.index.json"])
+    return download_model(name, [*SMALL_FILES, "model*.safetensors", "model.safetensors.index.json"])
 
 
 def find_config(name: str) -> Path:
     """A folder with the model's checked config.json and its tokenizer, and perhaps no weights."""
-    folder = Path(name) if Path(name).is_dir() else _download(name, [*SMALL_FILES, "adapter_config.json"])
+    folder = Path(name) if Path(name).is_dir() else download_model(name, [*SMALL_FILES, "adapter_config.json"])
     read_config(folder)
     return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if not index.is_file():
+        _refuse_an_adapter(folder)
+        raise InputError(f"{folder} has no model.safetensors or index of shards (pickled .bin weights are not read)")
+    return [folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
 
 
 def _refuse_an_adapter(folder: Path) -> None:
@@ -67,17 +79,14 @@ def _refuse_an_adapter(folder: Path) -> None:
         )
 
 
-class _LateBar(tqdm):
-    """Stays hidden for a model that is already cached."""
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 2})
 
-
-def _download(name: str, patterns: list[str]) -> Path:
-    repo, revision = split_revision(name)
-    with hub_errors(f"model {name!r}", "such folder, and no such model", missing=InputError):
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=_LateBar))
+# Its config
 
 
 def read_config(folder: Path, length: int = 0, transformers_layers: bool = False) -> Config | TransformersConfig:
@@ -86,17 +95,28 @@ def read_config(folder: Path, length: int = 0, transformers_layers: bool = False
     if not path.is_file():
         _refuse_an_adapter(folder)
         raise InputError(f"{folder} has no config.json, so it is not a Hugging Face model folder")
-    raw = json.loads(path.read_bytes())
+    raw = _read_json(path)
     if any(part.get("quantization_config") for part in _with_nested(raw)):
         raise InputError(f"{path} has a quantization_config, and quantised weights cannot train; use a bfloat16 copy")
     try:
-        if transformers_layers:
-            return read_transformers_config(folder, raw, length, "--transformers_layers is set")
+        config = _config_for_layers(folder, raw, length, transformers_layers)
+    except KeyError as error:
+        raise InputError(f"{path} lacks the field {error}") from None
+    if length > config.window:
+        raise InputError(
+            f"the longest prompt plus --max_new_tokens is {length} tokens, "
+            f"past the model's max_position_embeddings of {config.window}"
+        )
+    return config
+
+
+def _config_for_layers(folder: Path, raw: dict[str, Any], length: int, forced: bool) -> Config | TransformersConfig:
+    if forced:
+        return read_transformers_config(folder, raw, length, "--transformers_layers is set")
+    try:
         return parse_config(raw, length)
     except NotInModelPy as feature:
         return read_transformers_config(folder, raw, length, f"model.py does not implement {feature}")
-    except KeyError as error:
-        raise InputError(f"{path} lacks the field {error}") from None
 
 
 def _with_nested(raw: dict[str, Any]) -> list[dict[str, Any]]:
@@ -110,7 +130,7 @@ def describe_config(folder: Path) -> dict[str, Any]:
     if isinstance(config, Config):
         freqs = [f"{x:.3g}" for x in config.rope_freqs]  # their last bits vary with the CPU
         return asdict(config) | {"tied": None, "rope_freqs": freqs}
-    raw = json.loads((folder / "config.json").read_bytes())
+    raw = _read_json(folder / "config.json")
     for part in _with_nested(raw):
         for key in ("dtype", "torch_dtype", "auto_map", "transformers_version"):
             part.pop(key, None)
@@ -128,25 +148,7 @@ def parameter_sizes(config: Config | TransformersConfig, lora_rank: int = 0) -> 
     return trained, sum(p.numel() for p in model.parameters() if not p.requires_grad)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    single = folder / "model.safetensors"
-    index = folder / "model.safetensors.index.json"
-    if single.is_file():
-        return [single]
-    if not index.is_file():
-        _refuse_an_adapter(folder)
-        raise InputError(f"{folder} has no model.safetensors or index of shards (pickled .bin weights are not read)")
-    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-
-
-def compute_dtype(device: torch.device, name: str = "auto") -> torch.dtype:
-    """`name` is a value of --dtype."""
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if name == "auto":
-        return torch.bfloat16 if has_bf16 else torch.float32
-    if name == "bfloat16" and device.type == "cuda" and not has_bf16:
-        raise InputError("--dtype=bfloat16 needs an Ampere GPU or a newer one; use --dtype=float16")
-    return getattr(torch, name)
+# Loading it
 
 
 def load_model(
@@ -174,8 +176,10 @@ def load_model(
         model = load_decoder(folder, files, config, device, matrices, merged_lora)
     else:
         _note_slower_layers(folder, config.reason)
-        model = load_transformers_model(folder, config, device, matrices, merged_lora)
+        model = load_transformers_model(folder, files, config, device, matrices, merged_lora)
     model.compute_dtype = compute_dtype(device, dtype)
+    if isinstance(model, TransformersModel) and not model.split_off_head():
+        raise InputError(f"the logits of {type(model.wrapped).__name__} cannot be computed apart from its layers")
     if not trainable:
         model.requires_grad_(False).eval()
     return model
@@ -185,6 +189,40 @@ def load_model(
 def _note_slower_layers(folder: Path, reason: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(f"note: {reason}, so transformers' layers run this model, which is slower", flush=True)
+
+
+def compute_dtype(device: torch.device, name: str = "auto") -> torch.dtype:
+    """`name` is a value of --dtype."""
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if name == "auto":
+        return torch.bfloat16 if has_bf16 else torch.float32
+    if name == "bfloat16" and device.type == "cuda" and not has_bf16:
+        raise InputError("--dtype=bfloat16 needs an Ampere GPU or a newer one; use --dtype=float16")
+    return getattr(torch, name)
+
+
+def speed_up(*models: Model | None, compile: bool, kernels: bool) -> None:
+    """Do what --compile and --kernels ask for."""
+    if compile:
+        compile_blocks(*models)
+    elif kernels and all(model.device.type == "cpu" for model in models if model):
+        from engine.kernels import attach_kernels
+
+        attach_kernels(*models)
+
+
+def compile_blocks(*models: Model | None) -> None:
+    """Fuse each block's work around attention, whose shapes keep changing. All blocks share the compiled code."""
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or else one block's hook would be overlooked
+    torch._dynamo.config.recompile_limit = 64  # for sampler, trainer and reference, each with its own dtypes
+    for model in models:
+        if isinstance(model, Decoder):  # transformers' layers are left as they are
+            for block in model.blocks:
+                for name in ("before_attention", "after_attention"):
+                    setattr(block, name, torch.compile(getattr(block, name), dynamic=True))
+
+
+# Exporting it
 
 
 def export_model(model: Model, source: Path, target: Path, load_exact: Callable[[], Model] | None = None) -> None:
@@ -199,7 +237,7 @@ def export_model(model: Model, source: Path, target: Path, load_exact: Callable[
     state = merged_state(model, exact)
 
     target.mkdir(parents=True, exist_ok=True)
-    config = json.loads((source / "config.json").read_bytes())
+    config = _read_json(source / "config.json")
     if isinstance(model, TransformersModel):
         save_transformers_weights(model, state, target)
     else:
@@ -213,27 +251,6 @@ def export_model(model: Model, source: Path, target: Path, load_exact: Callable[
         for key in part.keys() & {"dtype", "torch_dtype"}:
             part[key] = "float32"  # left at bfloat16, transformers would round small updates away on loading
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-
-
-def compile_blocks(*models: Model | None) -> None:
-    """Fuse each block's work around attention, whose shapes keep changing. All blocks share the compiled code."""
-    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or else one block's hook would be overlooked
-    torch._dynamo.config.recompile_limit = 64  # for sampler, trainer and reference, each with its own dtypes
-    for model in models:
-        if isinstance(model, Decoder):  # transformers' layers are left as they are
-            for block in model.blocks:
-                for name in ("before_attention", "after_attention"):
-                    setattr(block, name, torch.compile(getattr(block, name), dynamic=True))
-
-
-def speed_up(*models: Model | None, compile: bool, kernels: bool) -> None:
-    """Do what --compile and --kernels ask for."""
-    if compile:
-        compile_blocks(*models)
-    elif kernels and all(model.device.type == "cpu" for model in models if model):
-        from engine.kernels import attach_kernels
-
-        attach_kernels(*models)
 
 
 def export_adapter(model: nn.Module, base_name: str | None, folder: Path) -> None:

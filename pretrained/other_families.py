@@ -1,26 +1,32 @@
-"""The configs and weights of the models that run on transformers' layers. transformers is slow to import."""
+"""The configs and weights of the models that run on transformers' layers.
+
+transformers takes seconds to import, so each function imports it when it is called.
+"""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from configurator import InputError
+from engine.lora import Layout
 from engine.precision import rounded_at_random
 from engine.transformers_model import TransformersConfig, TransformersModel
-from pretrained.decoder import require_length
-from pretrained.hub import first_line
 
 _NO_LIMIT = 2**30  # the window of a model that names none, and so has no table of positions
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 # These families have a cache, but one that cannot drop rows, or that goes wrong after padding on the left.
 _CANNOT_BATCH = {"bert-generation", "minimax", "moshi", "recurrent_gemma", "rwkv", "trocr", "xlstm"}
+
+
+# The config
 
 
 def read_transformers_config(folder: Path, raw: dict[str, Any], length: int, reason: str) -> TransformersConfig:
@@ -46,6 +52,7 @@ def read_transformers_config(folder: Path, raw: dict[str, Any], length: int, rea
     text = whole.get_text_config()
     width = getattr(text, "hidden_size", 0)
     heads = _size(text, "num_attention_heads", 1)
+    window = _fix_window(text, length)
     return TransformersConfig(
         vocab_size=text.vocab_size,
         width=width,
@@ -53,29 +60,13 @@ def read_transformers_config(folder: Path, raw: dict[str, Any], length: int, rea
         heads=heads,
         kv_heads=_size(text, "num_key_value_heads", heads),
         head_dim=_size(text, "head_dim", width // heads),
-        window=_fix_window(text, length),
+        window=window,
         model_class=model_class,
         cache_name=cache_names[0],
         whole=whole,
+        whole_json=whole.to_json_string(use_diff=False),
         reason=reason,
     )
-
-
-def _reset_run_options(whole: Any) -> None:
-    """A config may keep options of the program that saved it. They are no part of the policy, and would crash here."""
-    for config in (whole, whole.get_text_config()):
-        config.return_dict = True
-        config.output_attentions = False
-        if getattr(config, "output_router_logits", False):  # its load-balancing loss fails beside a cache
-            config.output_router_logits = False
-    if whole._attn_implementation not in (None, "eager"):  # flash attention needs another package and half precision
-        whole._attn_implementation = None
-
-
-def _size(config: Any, name: str, default: int) -> int:
-    """A family may lack the field, or have one value for each layer."""
-    value = config.to_dict().get(config.attribute_map.get(name, name)) or default
-    return max(value) if isinstance(value, list) else value
 
 
 def _model_class(config: Any, raw: dict[str, Any]) -> Any:
@@ -106,6 +97,23 @@ def _model_class(config: Any, raw: dict[str, Any]) -> Any:
     return classes[-1]
 
 
+def _reset_run_options(whole: Any) -> None:
+    """A config may keep options of the program that saved it. They are no part of the policy, and would crash here."""
+    for config in (whole, whole.get_text_config()):
+        config.return_dict = True
+        config.output_attentions = False
+        if getattr(config, "output_router_logits", False):  # its load-balancing loss fails beside a cache
+            config.output_router_logits = False
+    if whole._attn_implementation not in (None, "eager"):  # flash attention needs another package and half precision
+        whole._attn_implementation = None
+
+
+def _size(config: Any, name: str, default: int) -> int:
+    """A family may lack the field, or have one value for each layer."""
+    value = config.to_dict().get(config.attribute_map.get(name, name)) or default
+    return max(value) if isinstance(value, list) else value
+
+
 def _fix_window(text: Any, length: int) -> int:
     """The longest sequence that the model may see. With longrope, this also sets the config to one table."""
     window = _size(text, "max_position_embeddings", _NO_LIMIT)
@@ -113,7 +121,6 @@ def _fix_window(text: Any, length: int) -> int:
     original = rope.get("original_max_position_embeddings", window)
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         window = max(window, int(original * rope["factor"]))
-    require_length(length, "max_position_embeddings", window)
     if rope.get("rope_type") == "longrope":  # as for model.py, the policy must not depend on a batch's length
         if length <= original:
             return original
@@ -123,40 +130,19 @@ def _fix_window(text: Any, length: int) -> int:
     return window
 
 
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    enabled = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if enabled:
-            logging.enable_progress_bar()
+# The weights
 
 
 def load_transformers_model(
-    folder: Path, config: TransformersConfig, device: torch.device, matrices: torch.dtype, merged_lora: bool
+    folder: Path,
+    files: list[Path],
+    config: TransformersConfig,
+    device: torch.device,
+    matrices: torch.dtype,
+    merged_lora: bool,
 ) -> TransformersModel:
-    """Matrices are held in the dtype `matrices`, and vectors in fp32."""
-    from transformers import GenerationConfig
-
-    try:
-        with _without_progress_bars():
-            wrapped, report = config.model_class.from_pretrained(
-                folder,
-                config=deepcopy(config.whole),
-                generation_config=GenerationConfig(),  # the source's own is not used, and may fail their checks
-                dtype=torch.float32 if matrices == torch.float32 else "auto",
-                use_safetensors=True,
-                ignore_mismatched_sizes=True,  # they are named below
-                output_loading_info=True,
-            )
-    except SafetensorError as error:
-        raise InputError(f"the weights in {folder} are damaged: {error}") from None
-    except ImportError as error:
-        raise InputError(f"{config.model_class.__name__} needs another package: {first_line(error)}") from None
+    """Matrices are held in the dtype `matrices`, and vectors and buffers in fp32."""
+    wrapped, report = _from_pretrained(folder, config, torch.float32 if merged_lora else matrices)
     if lacking := sorted(report["missing_keys"]):
         raise InputError(f"the weights in {folder} lack {lacking[0]} ({len(lacking)} tensors in all)")
     if mismatched := sorted(report["mismatched_keys"]):
@@ -168,13 +154,74 @@ def load_transformers_model(
         value = rounded_at_random(weight.data.float(), dtype) if merged_lora else weight.data
         # A copy, because the loaded tensor may be a view of the file or of another tensor.
         weight.data = value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-    return TransformersModel(config, wrapped.to(device))
+    model = TransformersModel(config, wrapped.to(device))
+    model.not_loaded = _not_loaded(wrapped, files, report["unexpected_keys"])
+    return model
+
+
+def _from_pretrained(folder: Path, config: TransformersConfig, matrices: torch.dtype) -> tuple[Any, dict[str, Any]]:
+    """Asked for half precision, transformers would round vectors and buffers too, and the policy keeps those exact.
+
+    So it is asked for fp32, and each matrix is declared in its own dtype, which the loader follows.
+    """
+    import transformers
+
+    def declare(module: nn.Module, name: str, weight: Tensor) -> None:
+        if weight.is_meta and weight.dim() > 1:
+            weight.data = weight.data.to(matrices)
+
+    transformers.logging.disable_progress_bar()
+    try:
+        with register_module_parameter_registration_hook(declare):
+            return config.model_class.from_pretrained(
+                folder,
+                config=deepcopy(config.whole),
+                generation_config=transformers.GenerationConfig(),  # the source's is unused, and may fail their checks
+                dtype=torch.float32,
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,  # the report names them
+                output_loading_info=True,
+            )
+    except (SafetensorError, ImportError) as error:
+        raise InputError(f"transformers cannot load the weights in {folder}: {error}") from None
+
+
+def _not_loaded(wrapped: Any, files: list[Path], unexpected: set[str]) -> dict[str, Path]:
+    """The stored tensors that the model has no use for, with their files. A family can keep some out of the report."""
+    patterns = wrapped._keys_to_ignore_on_load_unexpected or ()
+    found: dict[str, Path] = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+        found |= {name: path for name in names if name in unexpected or any(re.search(p, name) for p in patterns)}
+    # A pattern can match a weight that did load, as GPT-2's "attn.bias" does "c_attn.bias".
+    loaded = list(wrapped.state_dict())
+    return {name: path for name, path in found.items() if not any(own.endswith(name) for own in loaded)}
 
 
 def without_weights(config: TransformersConfig) -> TransformersModel:
     """The model on the meta device, where tensors have shapes and no values."""
     with torch.device("meta"):
         return TransformersModel(config, config.model_class(deepcopy(config.whole)))
+
+
+def transformers_lora_layout(model: TransformersModel) -> Layout:
+    """The text part's linear layers but the head. Stacked experts are no such layers, and routers are left out."""
+    from transformers.pytorch_utils import Conv1D
+
+    text = set(model.text_part.modules()) - {model.head}
+    layout = {}
+    for name, module in model.wrapped.named_modules():
+        if module not in text or not isinstance(module, nn.Linear | Conv1D):
+            continue
+        parent, _, layer = name.rpartition(".")
+        is_router = layer == "gate" or "router" in name
+        is_grouped = "Grouped" in type(module).__name__  # several matrices in one, as in DeepSeek V4
+        # Mamba reads the matrices of these two without calling their layers, so it would skip an adapter.
+        is_bypassed = layer in ("dt_proj", "out_proj") and hasattr(model.wrapped.get_submodule(parent), "conv1d")
+        if not (is_router or is_grouped or is_bypassed):
+            layout[f"wrapped.{name}"] = {name: module.nf if isinstance(module, Conv1D) else module.out_features}
+    return layout
 
 
 def save_transformers_weights(model: TransformersModel, state: dict[str, Tensor], target: Path) -> None:
@@ -184,8 +231,23 @@ def save_transformers_weights(model: TransformersModel, state: dict[str, Tensor]
     for name, tensor in state.items():
         identity = tensor.data_ptr(), tensor.shape
         if identity not in copies:
-            copies[identity] = tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
+            copies[identity] = _in_fp32(tensor)
         tensors[name.removeprefix("wrapped.")] = copies[identity]
-    with _without_progress_bars():
-        model.wrapped.save_pretrained(target, state_dict=tensors, max_shard_size="100TB")
+    model.wrapped.save_pretrained(target, state_dict=tensors, max_shard_size="100TB")
     (target / "generation_config.json").unlink(missing_ok=True)  # the export gets the source's own, if it has one
+    if model.not_loaded:  # other loaders expect these, and save_pretrained could rename them
+        _add_tensors(target / "model.safetensors", model.not_loaded)
+
+
+def _add_tensors(path: Path, sources: dict[str, Path]) -> None:
+    tensors = load_file(path)
+    for name, source in sources.items():
+        with safe_open(source, "pt") as file:
+            tensors.setdefault(name, _in_fp32(file.get_tensor(name)))
+    longer = path.with_suffix(".tmp")  # the tensors are views of the file that this replaces
+    save_file(tensors, longer, metadata={"format": "pt"})
+    longer.replace(path)
+
+
+def _in_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)

@@ -1,11 +1,12 @@
-"""Tiny random models of the families that run on transformers' layers."""
+"""Tiny random models of the families that docs/models.md lists."""
 
 import json
 
 import torch
 import transformers
-from tiny import BOS, END, write_tokenizer
+from tiny import BOS, END, write_model, write_tokenizer
 
+NATIVE = ["llama", "qwen2", "qwen3", "phi3"]
 # Each family takes those of these fields that its config has. The sliding window is shorter than the tests' texts.
 SMALL = dict(
     vocab_size=272,
@@ -40,6 +41,7 @@ TEXT = {
         layer_types=SLIDING["layer_types"] * 2,
         num_kv_shared_layers=2,
         global_head_dim=16,
+        final_logit_softcapping=3.0,
         vocab_size_per_layer_input=272,
         hidden_size_per_layer_input=8,
     ),
@@ -51,6 +53,16 @@ TEXT = {
     "lfm2": dict(layer_types=["conv", "full_attention"], block_multiple_of=8),
     "gpt2": {},
     "mamba": dict(state_size=4),
+    "falcon_h1": dict(
+        mamba_d_ssm=32,
+        mamba_n_heads=4,
+        mamba_d_head=8,
+        mamba_d_state=4,
+        mamba_chunk_size=16,
+        ssm_multipliers=[0.35, 0.25, 0.18, 0.5, 0.35],
+        embedding_multiplier=5.66,
+        lm_head_multiplier=0.7,
+    ),
 }
 VISION = dict(num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2)
 TOWERS = {  # family -> its text part, and its vision tower's config
@@ -68,6 +80,8 @@ def small_fields(family):
 
 
 def write_family(folder, family, dtype=torch.float32, **fields):
+    if family in NATIVE:
+        return write_model(folder, family)
     if family in TOWERS:
         text, vision = TOWERS[family]
         config = transformers.AutoConfig.for_model(family, text_config=small_fields(text), vision_config=vision)

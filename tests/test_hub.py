@@ -1,36 +1,31 @@
-"""Downloads from a stand-in for the hub: revisions, commits, and the message for each failure."""
-
-from pathlib import Path
+"""Downloads from a stand-in for the hub: revisions, commits, and failures."""
 
 import pytest
-from huggingface_hub import snapshot_download
 from mock_hub import hub  # noqa: F401 (a fixture)
 from test_data import jsonl, parquet, verl_row
 
 from data import load_problems
 from data.problems import dataset_name
-from pretrained.hub import commit_of, hub_errors, split_revision
+from pretrained.hub import commit_of, download_model
 
 # ruff: noqa: F811
 
 
 def download(name):
-    repo, revision = split_revision(name)
-    with hub_errors(name, "model"):
-        return snapshot_download(repo, revision=revision)
+    return download_model(name, ["*"])
 
 
 def test_a_model_has_commits_and_may_be_gated(hub):
     first = hub.commit("me/model", {"config.json": b"1"}, tag="v1")
     second = hub.commit("me/model", {"config.json": b"2"})
     for name, commit, content in [("", second, "2"), ("@v1", first, "1"), (f"@{first}", first, "1")]:
-        folder = Path(download("me/model" + name))
-        assert (commit_of(folder), (folder / "config.json").read_text()) == (commit, content)
-    with pytest.raises(OSError, match="me/model@v2: the hub has no such revision"):
+        folder = download("me/model" + name)
+        assert (commit_of(folder / "config.json"), (folder / "config.json").read_text()) == (commit, content)
+    with pytest.raises(ValueError, match="(?s)me/model@v2.*Revision Not Found"):
         download("me/model@v2")
     hub.commit("me/closed", {"config.json": b"3"})
     hub.gated.add("me/closed")
-    with pytest.raises(OSError, match="me/closed is gated: ask for access"):
+    with pytest.raises(ValueError, match="(?s)me/closed.*gated"):
         download("me/closed")
 
 
@@ -59,7 +54,7 @@ def test_named_sets_load_and_are_cached(hub):
     assert gold("gsm8k", "test") == "7"
     hub.go_offline()
     assert gold("math500") == "2"
-    with pytest.raises(OSError, match="cannot reach the hub"):
+    with pytest.raises(ValueError, match="hf://me/mine/c.csv: Cannot find the requested files"):
         gold("hf://me/mine/c.csv")
 
 
@@ -81,11 +76,11 @@ def test_a_data_set_is_read_at_its_revision(hub, tag):
 @pytest.mark.parametrize(
     "spec, message",
     [
-        ("hf://me/mine/b.csv", "the data set me/mine has no file b.csv"),
-        ("hf://me/other/a.csv", "no data set me/other on the hub"),
-        ("hf://me/mine@v9/in/a.csv", "the hub has no such revision"),
+        ("hf://me/mine/b.csv", "Entry Not Found"),
+        ("hf://me/other/a.csv", "Repository Not Found"),
+        ("hf://me/mine@v9/in/a.csv", "Revision Not Found"),
         ("hf://me/mine/huge.csv", "1,000 MB is over the limit of 500 MB"),
-        ("hf://me/closed/a.csv", "is gated: ask for access"),
+        ("hf://me/closed/a.csv", "gated"),
         ("hf://me/a.csv", "write a hub file as hf://owner/repo/"),
     ],
 )
@@ -95,5 +90,5 @@ def test_a_failed_download_names_the_cause(hub, spec, message):
     hub.gated.add("me/closed")
     hub.sizes["huge.csv"] = 10**9
     assert gold("hf://me/mine/in/a.csv") == "8"
-    with pytest.raises((ValueError, OSError), match=f"^{spec}:? {message}"):
+    with pytest.raises((ValueError, OSError), match=f"(?s)^{spec}.*{message}"):
         gold(spec)

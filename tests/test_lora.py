@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from test_forks import after_loading, forked
-from tiny import CPU, flags, log, oracle, oracle_logp, our_logits, relative_error, run, weights, write_model
+from tiny import CPU, flags, log, oracle, oracle_logp, our_logits, relative_error, weights, write_model
 from torch.utils.flop_counter import FlopCounterMode
 
 import eval as evaluation
@@ -15,6 +15,7 @@ from engine import lora
 from harness.origin import Origin
 from pretrained import load_model
 from pretrained.decoder import lora_layout
+from pretrained.loading import export_adapter
 from rollout import Sampling, sample
 
 IDS = list(range(30, 50))
@@ -34,14 +35,14 @@ def test_the_gradient_equals_pefts(tmp_path, family):
     write_model(tmp_path / "m", family)
     model, base = adapted(tmp_path / "m", family == "phi3")
     model.activation_checkpointing = family == "qwen3"
-    lora.export_adapter(model, str(tmp_path / "m"), tmp_path / "adapter")
+    export_adapter(model, str(tmp_path / "m"), tmp_path / "adapter")
     theirs = PeftModel.from_pretrained(oracle(tmp_path / "m"), tmp_path / "adapter", is_trainable=True)
     answers = [[7, 8, 9], [7, 10, 11, 12]]
     model([IDS] * 2, answers).sum().backward()
     sum(oracle_logp(theirs, IDS, answer).sum() for answer in answers).backward()
     for p in (p for p in model.parameters() if p.requires_grad):
         p.data = p.grad
-    lora.export_adapter(model, "", tmp_path / "gradient")
+    export_adapter(model, "", tmp_path / "gradient")
     ours = load_file(tmp_path / "gradient/adapter_model.safetensors")
     expected = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters() if p.requires_grad}
     assert ours.keys() == expected.keys() and len(ours) == 2 * 2 * (4 if family == "phi3" else 7)
@@ -56,10 +57,10 @@ def test_sampling_costs_nothing_more_a_token_and_leaves_the_base_as_it_was(tiny)
     for which in (base, model):
         for length in (4, 9):
             with FlopCounterMode(display=False) as counter:
-                (group,) = sample(which, [IDS], [(0,)], 1, Sampling(length, ()))
+                [[answer]] = sample(which, [IDS], [(0,)], 1, Sampling(length, ()))
             flops.append(counter.get_total_flops())
     assert flops[3] - flops[2] == flops[1] - flops[0] > 0
-    assert torch.allclose(group.logp[0], model([IDS], group.answers)[0], atol=1e-4)
+    assert torch.allclose(answer.sampler_logp, model([IDS], [answer.tokens])[0], atol=1e-4)
     assert all(map(torch.equal, before, model.parameters()))
 
 
@@ -90,7 +91,7 @@ def test_an_adapter_adds_32_over_its_rank_times_its_product(tiny, tmp_path):
     model, _ = adapted(tiny)
     layer, x = model.blocks[0].down, torch.randn(5, 48)
     assert torch.allclose(layer(x) - layer.base(x), 32 / 3 * x @ layer.A.T @ layer.B.T, atol=1e-5)
-    lora.export_adapter(model, "owner/name@v1", tmp_path)
+    export_adapter(model, "owner/name@v1", tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     assert [config[key] for key in ("lora_alpha", "base_model_name_or_path", "revision")] == [32, "owner/name", "v1"]
 
@@ -122,13 +123,6 @@ def test_a_run_resumes_bit_for_bit_from_what_trains_alone(tiny, trained, tmp_pat
     assert {name.split("/")[0][-2:] for name in names} == {".A", ".B"}
     with pytest.raises(SystemExit, match="--lora_rank was 2 and is now 0"):
         train.main(flags(tiny, tmp_path, max_steps=4, kl_coef=0.1))
-
-
-def test_two_ranks_go_on_from_one(tiny, trained, tmp_path):
-    train.main(flags(tiny, tmp_path, lora_rank=2, max_steps=1, kl_coef=0.1))
-    run("train.py", *flags(tiny, tmp_path, lora_rank=2, max_steps=3, kl_coef=0.1), ranks=2)
-    ours, expected = (load_file(out / "adapter/adapter_model.safetensors") for out in (tmp_path, trained))
-    assert max(relative_error(ours[name], expected[name]) for name in expected) < 1e-2
 
 
 def test_the_merged_model_the_adapter_and_the_checkpoint_are_one_model(tiny, trained, tmp_path):

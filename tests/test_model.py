@@ -9,7 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from engine import kernels as native
 from engine.kernels import attach_kernels
 from engine.logprobs import MAX_LOGITS
-from engine.tree import Tree
 from pretrained import load_model
 from pretrained.decoder import hub_tensors
 from rollout import Sampling, sample
@@ -54,24 +53,6 @@ def test_layers_see_each_shared_token_once_and_no_padding(tiny):
     assert seen == [3 + 2 + 1 + (9 + 1 + 0 + 3)]
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_passes_add_up_to_the_same_dense_gradient(tmp_path, tied):
-    write_model(tmp_path, "llama", tie_word_embeddings=tied)
-    gradients = []
-    for in_place in (False, True):
-        model = load_model(tmp_path, CPU)
-        for seed in range(3):  # the first pass finds no gradient to add to
-            model(*random_rows(random.Random(seed)), in_place=in_place).sum().backward()
-        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
-    assert relative_error(*gradients) < 1e-6
-
-
-def test_a_loss_on_the_hidden_state_alone_gives_a_dense_gradient(tiny):
-    model, tree = load_model(tiny, CPU), Tree([[1, 2, 3]], CPU)
-    model.hidden(tree.tokens, tree.positions, tree.attend).sum().backward()
-    assert model.head.weight.grad.layout == torch.strided
-
-
 def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
     gradients = []
     for dtype in (torch.float32, torch.bfloat16):
@@ -84,9 +65,9 @@ def test_bf16_compute_keeps_fp32_weights_and_gradients(tiny):
 
 
 @pytest.mark.parametrize("kernels", [True, False])
-def test_the_backward_pass_repeats_no_product(tiny, monkeypatch, kernels):
+def test_the_backward_pass_repeats_no_matmul(tiny, monkeypatch, kernels):
     monkeypatch.setattr(native, "beats_blas", lambda: True)
-    monkeypatch.setattr(native, "matmul", lambda a, b, total=None: a @ b)  # so that the counter sees the products
+    monkeypatch.setattr(native, "_matmul", lambda a, b, out: out.copy_(a @ b))  # so that the counter sees it
     model = load_model(tiny, CPU)
     if kernels:
         attach_kernels(model)
@@ -113,9 +94,10 @@ def test_neither_pass_makes_or_keeps_tokens_by_vocabulary(tmp_path, monkeypatch)
 
 
 def test_decoding_with_weights_that_are_not_fp32_leaves_the_c_code_alone(tiny):
-    model, groups = load_model(tiny, CPU).bfloat16(), []
+    model, answers = load_model(tiny, CPU).bfloat16(), []
     attach_kernels(model)
     for _ in range(2):
-        groups += sample(model, [[1, 2, 3]], [(0,)], 1, Sampling(1, (), temperature=0))
+        answers += sample(model, [[1, 2, 3]], [(0,)], 1, Sampling(1, (), temperature=0))[0]
         model.float()
-    assert groups[0].answers == groups[1].answers and torch.allclose(groups[0].logp[0], groups[1].logp[0], atol=0.05)
+    half, whole = answers
+    assert half.tokens == whole.tokens and torch.allclose(half.sampler_logp, whole.sampler_logp, atol=0.05)

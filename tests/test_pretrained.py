@@ -164,8 +164,15 @@ def test_a_hub_model_is_found_at_a_tag_or_a_commit(tiny, tmp_path, hub):  # noqa
     assert [snapshot_commit(folder) for folder in found] == [second, first, first]
     assert (found[1] / "model.safetensors").read_bytes() == (tiny / "model.safetensors").read_bytes()
     assert snapshot_commit(find_model(str(tmp_path / "with@sign"))) is None
-    with pytest.raises(ValueError, match="no such revision"):
+    with pytest.raises(ValueError, match="Revision Not Found"):
         find_model("owner/name@absent")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+def test_a_damaged_json_file_is_named(tmp_path, name):
+    (write_model(tmp_path, shard="20KB") / name).write_text('{"model_type": ')
+    with pytest.raises(ValueError, match=f"{name} is not valid JSON"):
+        load_model(tmp_path, CPU)
 
 
 def test_damaged_or_pickled_weights(tiny, tmp_path):

@@ -2,7 +2,10 @@
 
 import json
 import os
+import pickle
+import re
 import shutil
+import sys
 import weakref
 from dataclasses import replace
 from functools import cache
@@ -10,18 +13,21 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from families import TEXT, TOWERS, own_class, write_family
+from families import NATIVE, TEXT, TOWERS, own_class, write_family
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_pretrained import PHI, edit_config
-from tiny import CPU, END, SMOL, flags, log, oracle, oracle_logp, relative_error, run, saved, weights, write_model
+from tiny import CPU, END, ROOT, SMOL, flags, log, oracle, oracle_logp, relative_error, run, saved, weights, write_model
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import eval as evaluation
 import train
-from engine import memory as recompute
+from engine import transformers_model
+from engine.logprobs import MAX_LOGITS
 from engine.passes import accumulate_gradient, log_probs
-from engine.transformers_model import TransformersModel
+from engine.transformers_model import CachedBatch, TransformersModel
+from harness.origin import Origin
 from model import Decoder
 from pretrained import find_model, load_model
 from pretrained.decoder import hub_tensors
@@ -32,6 +38,7 @@ PROMPTS = [[5, 6, 7, 8, 9, END, 11], [5], list(range(40, 53))]
 KEYS = [(0,), (1,), (2,)]
 SAMPLING = Sampling(8, {END, *range(200, 240)}, 0.7)
 IDS = torch.tensor([list(range(30, 50))])
+LISTED = [*NATIVE, *TOWERS, *(family for family in TEXT if not family.endswith("_text"))]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +47,24 @@ def source(tmp_path_factory):
 
 
 def texts_of(groups):
-    return [(group.prompt, answer) for group in groups for answer in group.answers]
+    return [(answer.prompt, answer.tokens) for group in groups for answer in group]
+
+
+def samplers(groups, field="sampler_logp"):
+    return torch.cat([getattr(answer, field) for group in groups for answer in group])
+
+
+class Operations(TorchDispatchMode):
+    """The tensors that went into each operation whose name has this part."""
+
+    def __init__(self, part):
+        super().__init__()
+        self.part, self.inputs = part, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if self.part in op.__name__:
+            self.inputs.append([x for x in args if isinstance(x, torch.Tensor)])
+        return op(*args, **kwargs or {})
 
 
 def backward(model, texts, budget=60):
@@ -54,14 +78,14 @@ def gradient(model):
 
 @pytest.mark.parametrize("family", [*TEXT, *TOWERS])
 def test_the_samplers_logprobs_and_the_trainers_gradient_equal_a_naive_loops(source, family, monkeypatch):
-    monkeypatch.setitem(recompute.MAX_LOGITS, "cpu", 12 * 272)
+    monkeypatch.setitem(MAX_LOGITS, "cpu", 12 * 272)
     ours, theirs = load_model(source(family), CPU), own_class(source(family))
     ours.activation_checkpointing = True
     groups = sample(ours, PROMPTS, KEYS, 2, SAMPLING)
     texts = texts_of(groups)
     assert len({len(answer) for _, answer in texts}) > 1  # so rows were dropped
     naive = [oracle_logp(theirs, prompt, answer, 0.7) for prompt, answer in texts]
-    assert torch.allclose(torch.cat([logp for g in groups for logp in g.logp]), torch.cat(naive), atol=1e-4)
+    assert torch.allclose(samplers(groups), torch.cat(naive), atol=1e-4)
 
     backward(ours, texts)
     sum((i + 1) * logp.sum() for i, logp in enumerate(naive)).backward()
@@ -74,15 +98,80 @@ def test_the_samplers_logprobs_and_the_trainers_gradient_equal_a_naive_loops(sou
             assert (found - p.grad).norm() <= 1e-4 * p.grad.norm() + floor, name
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_text", "gpt_oss", "lfm2"])
-@pytest.mark.parametrize("trainable", [True, False])
-def test_half_precision_is_near_fp32(source, family, trainable):
-    half = load_model(source(family), CPU, trainable=trainable, dtype="bfloat16")
-    assert half.head.weight.dtype == (torch.float32 if trainable else torch.bfloat16)
-    groups = sample(half, PROMPTS, KEYS, 1, SAMPLING)
-    exact = torch.cat(log_probs(load_model(source(family), CPU), texts_of(groups), 0.7, 60))
-    for found in ([logp for g in groups for logp in g.logp], log_probs(half, texts_of(groups), 0.7, 60)):
-        assert 0 < (torch.cat(found) - exact).abs().mean() < 0.1
+@pytest.mark.parametrize("family", LISTED)
+def test_in_bfloat16_the_policy_equals_its_reference_exactly_and_is_near_fp32(source, tmp_path, family):
+    folder = shutil.copytree(source(family), tmp_path / "m")
+    edit_config(folder, dtype="bfloat16")  # as published, and then transformers would round vectors and buffers too
+    policy, reference = (load_model(folder, CPU, trainable=x, dtype="bfloat16") for x in (True, False))
+    assert {p.dtype for p in reference.parameters() if p.dim() > 1} == {torch.bfloat16}
+    groups = sample(policy, PROMPTS, KEYS, 1, SAMPLING)
+    texts = texts_of(groups)
+    ours, frozen = (torch.cat(log_probs(model, texts, 0.7, 60)) for model in (policy, reference))
+    assert torch.equal(ours, frozen)
+
+    exact = torch.cat(log_probs(load_model(folder, CPU), texts, 0.7, 60))
+    assert 0 < (ours - exact).abs().mean() < 0.1 and (samplers(groups) - exact).abs().mean() < 0.1
+    policy.activation_checkpointing = True
+    for model in (policy, reference.requires_grad_()):  # the latter is transformers' own bfloat16, with no casts
+        backward(model, texts, budget=999)
+    assert {p.dtype for p in policy.parameters()} == {torch.float32}
+    assert relative_error(gradient(policy), gradient(reference)) < 0.01
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_stacked_experts_compute_in_the_dtype(source, dtype):
+    model = load_model(source("qwen3_moe"), CPU, dtype=dtype)
+    with Operations("grouped_mm") as seen:
+        backward(model, texts_of(sample(model, PROMPTS[:1], KEYS[:1], 1, SAMPLING)))
+    assert {x.dtype for inputs in seen.inputs for x in inputs[:2]} == {getattr(torch, dtype)}
+
+
+def test_a_frozen_model_is_never_held_in_fp32_while_it_loads(source):
+    from pretrained.other_families import _from_pretrained
+
+    wrapped, _ = _from_pretrained(source("gemma3"), read_config(source("gemma3")), torch.bfloat16)
+    assert {(p.dim() > 1, p.dtype) for p in wrapped.parameters()} == {(True, torch.bfloat16), (False, torch.float32)}
+
+
+@pytest.mark.parametrize("family", ["granite", "gemma4"])
+def test_each_token_goes_through_the_body_once(source, family, monkeypatch):
+    monkeypatch.setitem(MAX_LOGITS, "cpu", 5 * 272)
+    model, tokens = load_model(source(family), CPU), []
+    model.blocks[0].register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[:2].numel()))
+    backward(model, [([1, 2], list(range(25)))] * 2)
+    assert tokens == [2 * 26]
+
+
+def test_logits_that_need_more_than_the_heads_input_are_refused_by_name(source, monkeypatch):
+    model_class = read_config(source("mistral")).model_class
+    plain = model_class.forward
+
+    def forward(self, input_ids, past_key_values=None, **inputs):
+        output = plain(self, input_ids=input_ids, **inputs)
+        output.logits += input_ids[:, -1:, None]
+        return output
+
+    monkeypatch.setattr(model_class, "forward", forward)
+    with pytest.raises(ValueError, match="the logits of MistralForCausalLM"):
+        load_model(source("mistral"), CPU)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_gpu_without_flash_attention_gets_no_grouped_queries(source, monkeypatch, checkpointing):
+    """With them, torch would run the kernel that keeps a T × T matrix for each head."""
+    model, texts = load_model(source("granite"), CPU), [([1, 2], [3, 4, 5])]
+    model.activation_checkpointing = checkpointing
+    found = []
+    for on_gpu in (False, True):
+        is_cuda = property(lambda _: on_gpu and sys._getframe(1).f_globals is vars(transformers_model))  # noqa: B023
+        monkeypatch.setattr(torch.Tensor, "is_cuda", is_cuda)
+        model.zero_grad()
+        with Operations("attention_for_cpu.") as seen:
+            backward(model, texts)
+            sample(model, PROMPTS[:1], KEYS[:1], 1, Sampling(1, ()))
+        assert {k.shape[1] for q, k, v in seen.inputs if q.shape[2] > 1} == {4 if on_gpu else 2}
+        found.append(gradient(model))
+    assert relative_error(*found) < 1e-5
 
 
 def test_forced_onto_these_layers_a_model_draws_and_learns_as_on_model_py(tiny, capsys):
@@ -91,9 +180,10 @@ def test_forced_onto_these_layers_a_model_draws_and_learns_as_on_model_py(tiny, 
     stop_at = lambda answer: next((i + 1 for i, token in enumerate(answer) if token % 9 == 0), 0)  # noqa: E731
     for sampling in (replace(SAMPLING, cache_gb=2e-5, top_p=0.9), replace(SAMPLING, stop_at=stop_at)):
         expected, found = (sample(model, PROMPTS, KEYS, 4, sampling) for model in (native, forced))
-        for a, b in zip(expected, found, strict=True):
-            assert (a.answers, a.finished) == (b.answers, b.finished)
-            assert torch.allclose(torch.cat(a.logp + a.entropy), torch.cat(b.logp + b.entropy), atol=1e-4)
+        assert texts_of(expected) == texts_of(found)
+        assert [a.truncated for a in sum(expected, [])] == [a.truncated for a in sum(found, [])]
+        for field in ("sampler_logp", "entropy"):
+            assert torch.allclose(samplers(expected, field), samplers(found, field), atol=1e-4)
     for model in (native, forced):
         backward(model, texts_of(found))
     for name, expected in hub_tensors(native, tiny, {name: p.grad for name, p in native.named_parameters()}):
@@ -114,13 +204,28 @@ def test_prompts_are_prefilled_once_in_batches_that_fit_and_finished_rows_are_dr
     model.blocks[0].register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
     row_bytes = 2 * 2 * 2 * 8 * 4 * (13 + 8)
     groups = sample(model, PROMPTS[::2], KEYS[::2], 4, replace(SAMPLING, cache_gb=4.5e-9 * row_bytes))
+    del shapes[:2]  # these measure the cache
     assert [shape for shape in shapes if shape[1] > 1] == [(1, 7), (1, 13)]
     decoded = [rows for rows, tokens in shapes if tokens == 1]
     assert max(decoded) <= 4 and sum(decoded) == sum(len(answer) - 1 for _, answer in texts_of(groups))
 
 
+@pytest.mark.parametrize("family, state", [("qwen3_5_text", "linear_key_head_dim"), ("mamba", "state_size")])
+def test_cache_gb_bounds_a_recurrent_state_too(tmp_path, monkeypatch, family, state):
+    model = load_model(write_family(tmp_path, family, **{state: 128}), CPU)
+    sizes, decode = [], CachedBatch.decode
+
+    def watched(batch, *arguments):
+        decode(batch, *arguments)
+        sizes.append(len(pickle.dumps(batch.cache)))
+
+    monkeypatch.setattr(CachedBatch, "decode", watched)
+    sample(model, PROMPTS[:1], KEYS[:1], 30, Sampling(3, (), cache_gb=5e-4))
+    assert 0.8 * 5e5 < max(sizes) < 5e5 + 1e4  # a pickle has a few KB of its own
+
+
 def test_a_pass_keeps_one_chunk_of_logits_and_stays_within_its_budget(source, monkeypatch):
-    monkeypatch.setitem(recompute.MAX_LOGITS, "cpu", 10 * 272)
+    monkeypatch.setitem(MAX_LOGITS, "cpu", 10 * 272)
     model, kept, shapes = load_model(source("granite"), CPU), [], []
 
     def pack(x):
@@ -153,66 +258,93 @@ def test_a_weight_that_no_token_reaches_gets_zeros(source):
     assert torch.equal(model.blocks[0].idle_expert.weight.grad, torch.zeros(2, 2))
 
 
-TRAINED = [(family, rank) for family in ("gemma3_text", "qwen3_5", "qwen3_moe") for rank in (0, 2)]
+def sized(source, out, family, steps, rank=0):
+    sizes = dict(max_new_tokens=3, prompts_per_step=2, group_size=4, instruction="", micro_batch_tokens=150)
+    return flags(source(family), out, lora_rank=rank, max_steps=steps, weight_decay=0.1, **sizes)
 
 
-def settings(source, out, family, rank, steps):
-    sizes = dict(max_new_tokens=4, prompts_per_step=2, group_size=5, instruction="", micro_batch_tokens=150)
-    return flags(source(family), out / f"{family}-{rank}", lora_rank=rank, max_steps=steps, weight_decay=0.1, **sizes)
+def test_the_manual_lists_the_families_that_are_tested():
+    listed = re.search(
+        r"tiny random model of each of these.*?\n\n(.*?)\n\n", (ROOT / "docs/models.md").read_text(), re.S
+    )
+    assert sorted(re.findall(r"`(\w+)`", listed[1])) == sorted(LISTED)
 
 
-@pytest.fixture(scope="module")
-def runs(source, tmp_path_factory):
-    """Each model's two steps: whole on two ranks, resumed on two ranks, and on one rank."""
-    out = tmp_path_factory.mktemp("runs")
-    plan = ("whole", 2), ("resumed", 1), ("resumed", 2)
-    commands = [["train", *settings(source, out / name, *case, steps)] for case in TRAINED for name, steps in plan]
-    run("tests/drive.py", ranks=2, env=os.environ | {"COMMANDS": json.dumps(commands)})
-    for case in TRAINED:
-        train.main(settings(source, out / "one", *case, 2))
-    return out
-
-
-@pytest.mark.parametrize("family, rank", TRAINED)
-def test_two_ranks_train_as_one_does_and_resume_bit_for_bit(runs, family, rank):
-    whole, resumed, one = (runs / name / f"{family}-{rank}" for name in ("whole", "resumed", "one"))
+@pytest.mark.parametrize("family", LISTED)
+def test_each_listed_family_dry_runs_trains_resumes_exports_and_evaluates(source, tmp_path, capsys, family):
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    train.main([*sized(source, whole, family, 2), "--dry_run"])
+    assert "All checks passed" in capsys.readouterr().out
+    for out, steps in ((whole, 2), (resumed, 1), (resumed, 2)):
+        train.main(sized(source, out, family, steps))
     assert weights(resumed) == weights(whole) and log(resumed) == log(whole)
     assert max(row["grad_norm"] for row in log(whole)) > 0 and max(row["sampler_gap"] for row in log(whole)) < 1e-4
-    assert relative_error(saved(whole, "exp_avg"), saved(one, "exp_avg")) < 1e-3
-    assert torch.equal(saved(whole, "step"), saved(one, "step"))
+
+    before, after = (load_file(folder / "model.safetensors") for folder in (source(family), whole / "model"))
+    frozen = {name for name in before if re.search("visual|vision|multi_modal", name)}
+    unchanged = {name for name in before if torch.equal(before[name], after[name]) and "layer_scalar" not in name}
+    assert before.keys() == after.keys() and unchanged == frozen
+    assert describe_config(whole / "model") == describe_config(source(family))
+    trained = Origin(f"{whole}/checkpoints/step-000002").load(CPU)(PROMPTS[2:], PROMPTS[:1])[0]
+    assert torch.allclose(oracle_logp(own_class(whole / "model"), *PROMPTS[::-2]), trained, atol=1e-4)
+
+    scores = tmp_path / "scores"
+    evaluation.main(
+        [f"--model={whole}/model", "--limit=2", "--samples=1", "--max_new_tokens=2", f"--out={scores}.json"]
+    )
+    assert "pass@1" in capsys.readouterr().out and "pass@1" in scores.with_suffix(".json").read_text()
 
 
-@pytest.mark.parametrize("family, rank", TRAINED)
-def test_the_export_is_whole_and_is_the_trained_model(source, runs, tmp_path, family, rank):
-    out = runs / "whole" / f"{family}-{rank}"
-    before, after = (load_file(folder / "model.safetensors") for folder in (source(family), out / "model"))
-    changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert before.keys() == after.keys() and changed and not any("visual" in name for name in changed)
-    assert rank or all(name in changed or "visual" in name for name in before)
-    assert describe_config(out / "model") == describe_config(source(family))
-
-    exported = own_class(out / "model")
-    if rank:
-        trained = PeftModel.from_pretrained(own_class(source(family)), out / "adapter")
-    else:
-        trained, shards = own_class(source(family)), (out / "checkpoints/step-000002").glob("*.safetensors")
-        for key, tensor in (item for shard in shards for item in load_file(shard).items()):
-            if key.endswith("/weight"):
-                trained.get_parameter(key.removeprefix("wrapped.").removesuffix("/weight")).data = tensor
-    assert relative_error(exported(IDS).logits, trained(IDS).logits) < 1e-5
-    assert relative_error(exported(IDS).logits, own_class(source(family))(IDS).logits) > 1e-4
-
-    evaluation.main([f"--model={out}/checkpoints/step-000002", f"--export={tmp_path}/again"])
-    assert relative_error(own_class(tmp_path / "again")(IDS).logits, exported(IDS).logits) < 1e-5
+def test_two_ranks_train_as_one_does_and_resume_bit_for_bit(source, tmp_path):
+    cases = [("qwen3_moe", 0), ("qwen3_5", 2)]  # experts that get no token, and LoRA beside a frozen tower
+    plan = [("whole", 2), ("resumed", 1), ("resumed", 2)]
+    commands = [["train", *sized(source, tmp_path / f / name, f, steps, r)] for f, r in cases for name, steps in plan]
+    train.main(sized(source, tmp_path / "moved", "qwen3_5", 1, 2))  # it begins on one rank, and goes on on two
+    commands.append(["train", *sized(source, tmp_path / "moved", "qwen3_5", 2, 2)])
+    run("tests/drive.py", ranks=2, env=os.environ | {"COMMANDS": json.dumps(commands)})
+    assert relative_error(saved(tmp_path / "moved", "exp_avg"), saved(tmp_path / "qwen3_5/whole", "exp_avg")) < 1e-3
+    for family, rank in cases:
+        whole, resumed, one = (tmp_path / family / name for name in ("whole", "resumed", "one"))
+        train.main(sized(source, one, family, 2, rank))
+        assert weights(resumed) == weights(whole) and log(resumed) == log(whole)
+        assert relative_error(saved(whole, "exp_avg"), saved(one, "exp_avg")) < 1e-3
+        assert torch.equal(saved(whole, "step"), saved(one, "step"))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mamba"])
-def test_peft_loads_the_adapters_of_unusual_layers(source, tmp_path, family):
-    train.main(settings(source, tmp_path, family, 2, 1))
-    out = tmp_path / f"{family}-2"
-    adapted = PeftModel.from_pretrained(own_class(source(family)), out / "adapter")(IDS).logits
-    assert relative_error(adapted, own_class(out / "model")(IDS).logits) < 1e-5
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "qwen3_moe", "gpt2", "mamba"])
+def test_peft_makes_the_export_of_the_source_and_the_adapter(source, tmp_path, family):
+    train.main(sized(source, tmp_path, family, 1, rank=2))
+    evaluation.main([f"--model={tmp_path}/checkpoints/step-000001", f"--export={tmp_path}/again"])
+    adapted = PeftModel.from_pretrained(own_class(source(family)), tmp_path / "adapter")(IDS).logits
+    assert all(relative_error(own_class(tmp_path / name)(IDS).logits, adapted) < 1e-5 for name in ("model", "again"))
     assert relative_error(adapted, own_class(source(family))(IDS).logits) > 1e-4
+
+
+@pytest.mark.parametrize(
+    "family, extra",
+    [
+        ("gemma4", "model.language_model.layers.3.self_attn.k_proj.weight"),
+        ("qwen3_5", "mtp.layers.0.mlp.down_proj.weight"),
+        ("mistral", "value_head.weight"),
+    ],
+)
+def test_an_export_keeps_the_tensors_that_transformers_does_not_load(source, tmp_path, family, extra):
+    folder = shutil.copytree(source(family), tmp_path / "m")
+    stored = load_file(source(family) / "model.safetensors") | {extra: torch.randn(4, 4).bfloat16()}
+    save_file(stored, folder / "model.safetensors")
+    export_model(load_model(folder, CPU), folder, tmp_path / "out")
+    exported = load_file(tmp_path / "out/model.safetensors")
+    assert exported.keys() == stored.keys() and all(torch.equal(exported[k], stored[k].float()) for k in stored)
+
+
+def test_an_export_holds_no_untrained_twin_of_a_weight(source, tmp_path):
+    """GPT-2 is published without its prefix, and a source may store its tied head."""
+    folder = shutil.copytree(source("gpt2"), tmp_path / "m")
+    usual = load_file(source("gpt2") / "model.safetensors")
+    stored = {name.removeprefix("transformer."): tensor for name, tensor in usual.items()}
+    save_file(stored | {"lm_head.weight": stored["wte.weight"].clone()}, folder / "model.safetensors")
+    export_model(load_model(folder, CPU), folder, tmp_path / "out")
+    assert len(load_file(tmp_path / "out/model.safetensors")) == len(usual)
 
 
 def test_a_whole_run_with_the_flag_equals_model_pys_and_evaluates(tiny, tmp_path, capsys):
@@ -245,19 +377,10 @@ def test_a_bfloat16_source_is_exported_in_fp32_with_its_towers_files(tmp_path):
     assert before.keys() == after.keys() and all(torch.equal(after[name], before[name].float()) for name in before)
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        dict(output_router_logits=True),
-        dict(attn_implementation="flash_attention_2"),
-        dict(return_dict=False),
-        dict(output_attentions=True),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("fields", [dict(attn_implementation="flash_attention_2"), dict(output_attentions=True)])
 def test_options_of_the_program_that_saved_a_config_are_ignored(source, tmp_path, fields):
     folder = shutil.copytree(source("qwen3_moe"), tmp_path / "m")
-    edit_config(folder, **fields)
+    edit_config(folder, output_router_logits=True, return_dict=False, **fields)
     train.main(flags(folder, tmp_path / "out", max_steps=1, max_new_tokens=3, prompts_per_step=1))
     assert log(tmp_path / "out")[0]["sampler_gap"] < 1e-4
 
@@ -267,6 +390,14 @@ def test_sizes_are_counted_without_weights(source):
     whole, tower = (sum(p.numel() for p in part.parameters()) for part in (theirs, theirs.model.visual))
     trained, frozen = parameter_sizes(config)
     assert (sum(trained), frozen) == (whole - tower, tower) and parameter_sizes(config, 2)[1] == whole
+
+
+def test_configs_compare_by_all_that_they_hold(source, tmp_path):
+    folder = shutil.copytree(source("gemma4_text"), tmp_path / "m")
+    before = read_config(folder)
+    assert read_config(folder) == before
+    edit_config(folder, intermediate_size=64)
+    assert read_config(folder) != before
 
 
 @pytest.mark.parametrize("length", [64, 100])
@@ -314,7 +445,7 @@ def test_a_feature_that_model_py_lacks_is_never_ignored(tmp_path, capsys, fields
 )
 def test_what_cannot_work_is_refused_by_name_before_the_weights_download(tmp_path, config, named):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with patch("pretrained.snapshot_download", return_value=tmp_path) as download:  # noqa: SIM117
+    with patch("pretrained.hub.snapshot_download", return_value=tmp_path) as download:  # noqa: SIM117
         with pytest.raises(ValueError, match=named):
             find_model("owner/name")
     assert download.call_count == 1 and "safetensors" not in str(download.call_args)
@@ -326,7 +457,7 @@ def test_what_cannot_work_is_refused_by_name_before_the_weights_download(tmp_pat
         (dict(intermediate_size=64), "does not fit config.json"),
         (dict(num_hidden_layers=3), "lack model.layers.2"),
         (dict(max_position_embeddings=50), "max_position_embeddings"),
-        ({}, "damaged"),
+        ({}, "cannot load the weights in"),
     ],
 )
 def test_weights_that_do_not_fit_are_named(source, tmp_path, fields, named):
