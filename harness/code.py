@@ -31,7 +31,7 @@ _AROUND = """
     __init__.py __main__.py configurator.py compare.py eval.py pretrained/hub.py
     harness/checkpoint.py harness/code.py harness/dry_run.py harness/estimate.py harness/exports.py harness/files.py
     harness/launch.py harness/metrics.py harness/plots.py harness/resume.py harness/runfolder.py harness/settings.py
-    harness/signals.py harness/trackers.py harness/variance.py
+    harness/signals.py harness/trackers.py harness/variance.py harness/intervals.py harness/responses.py
 """
 
 

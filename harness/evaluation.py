@@ -1,166 +1,158 @@
-"""Scoring a model on a set: its responses, their verdicts, and the scores. train.py and eval.py both use this."""
+"""Scoring a model on sets: sampling its responses, grading them, and summing them up.
 
-import json
+train.py and eval.py both go through `evaluate`, whose settings have eval.py's names.
+"""
+
 import math
 import zlib
-from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from statistics import NormalDist, fmean
+from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
 
+import reward
 import rollout
-from configurator import BOOLEANS, InputError
-from engine.chat import Chat, Problem, Prompt
+from configurator import Settings, short_errors
+from engine.chat import Chat, Prompt
 from engine.memory import out_of_memory_advice
 from engine.ranks import Ranks
-from harness.custom_rewards import RewardError
-from harness.files import atomic, json_line
-from harness.grading import ConstantRewards, Grader, decode_answers
-from harness.sets import Prompts, verified_sets
+from harness.custom_rewards import VERIFIER, RewardError, reward_terms
+from harness.grading import ConstantRewards, Grader, decode_answers, has_text_prompts, label
+from harness.intervals import wilson_interval
+from harness.prompts import Prompts
+from harness.responses import Record, Responses, answer_of, by_problem, problem_of, to_record, write_responses
+from harness.sets import fingerprint, verified_sets
+from harness.signals import Stopped, interruptible
 from model import Model
-from reward import extract_answer, same_answer
-from rollout import Answer, Group, Sampling
-
-Record = dict[str, Any]  # one response with its problem, and with its verdict once it is graded
-REQUIRED_FIELDS = ("data", "problem", "question", "gold", "response", "tokens", "finished")
+from rollout import Sampling
 
 Scores = dict[str, Any]
 
-_Z = NormalDist().inv_cdf(0.975)  # 95% of a normal distribution lies within this many standard deviations
-_COLUMNS = ["benchmark", "problems", "k", "pass@1", "95% interval", "pass@k", "majority", "length", "cut", "graded by"]
+# The settings that decide a score. train.py has each under the same name, but for eval_ before the last three.
+READING = ("question_column", "answer_column", "question_template", "raw_prompts", "instruction", "system_prompt")
+ANSWERING = ("thinking", "stop", "keep_stop", "max_new_tokens")
+GRADING = ("reward", "strict", "scored_by")
+_DRAWING = ("samples", "temperature", "top_p")
 
 
-def to_record(benchmark: str, problem_index: int, sample_index: int, problem: Problem, answer: Answer) -> Record:
-    record = {
-        "data": benchmark,
-        "problem": problem_index,
-        "question": problem.question,
-        "gold": problem.answer,
-        "response": answer.text,
-        "tokens": answer.length,
-        "finished": not answer.truncated,
-        "sample": sample_index,
-        "source": problem.source,
-        "row": problem.row,
-        "history": problem.history,
-        "ids": answer.tokens,
-    }
-    if problem.frame:
-        record["frame"] = problem.frame
-    if answer.plain_text != answer.text:
-        record["completion"] = answer.plain_text
-    return record
+def evaluate(
+    decoder: Model,
+    chat: Chat,
+    benchmarks: dict[str, list[Prompt]],
+    sampling: Sampling,
+    grader: Grader,
+    settings: Settings,
+    ranks: Ranks,
+    about: Record,
+    save: Callable[[Responses], object] = lambda responses: None,
+) -> Responses:
+    """Each set's graded responses, on all ranks. `about` holds the "model" and its "step", for every record."""
+    recorded = {name: getattr(settings, name) for name in (*READING, *ANSWERING, *_DRAWING, "seed")}
+
+    def sampled() -> Iterator[tuple[str, list[Record]]]:
+        for name, prompts in benchmarks.items():
+            records = _sample(decoder, chat, name, prompts, sampling, settings, ranks)
+            yield name, [record | about | {"settings": recorded} for record in records]
+
+    return grade_sets(sampled(), grader, settings, ranks, save)
 
 
-def from_record(record: Record) -> Group:
-    """The response as a group of one, with all that a grader reads."""
-    problem = Problem(
-        question=record["question"],
-        answer=str(record["gold"]),
-        row=record.get("row", {}),
-        history=tuple(record.get("history", ())),
-        source=record["source"],
-        frame=tuple(record["frame"]) if record.get("frame") else None,
-    )
-    answer = Answer(
-        prompt=[],
-        tokens=record.get("ids", []),
-        truncated=not record["finished"],
-        text=record["response"],
-        plain_text=str(record.get("completion", record["response"])),
-    )
-    return Group(Prompt(problem, [], 0, False), [answer])
+def _sample(
+    decoder: Model, chat: Chat, name: str, prompts: list[Prompt], sampling: Sampling, settings: Settings, ranks: Ranks
+) -> list[Record]:
+    """Each rank answers a share of the problems. The same seed draws the same random numbers for any model."""
+    indices = ranks.share(len(prompts))
+    own_prompts = [prompts[i] for i in indices]
+    keys = [(settings.seed, zlib.crc32(name.encode()), i) for i in indices]
+    hide_bar = None if ranks.rank == 0 else True  # with None, tqdm draws only on a terminal
+
+    def sample_share() -> list[Record]:
+        bar = tqdm(total=len(indices) * settings.samples, desc=name, unit="answer", leave=False, disable=hide_bar)
+        with bar, out_of_memory_advice("evaluating", "lower --cache_gb or --max_new_tokens"), interruptible():
+            groups = rollout.respond(decoder, chat, own_prompts, keys, settings.samples, sampling, bar.update)
+        decode_answers(chat, groups)
+        records = []
+        for i, group in zip(indices, groups, strict=True):
+            records += [to_record(name, i, j, group.prompt.problem, answer) for j, answer in enumerate(group.answers)]
+        return records
+
+    records = [record for share in ranks.each(sample_share, Stopped) for record in share]
+    return sorted(records, key=lambda record: record["problem"])
 
 
-def write_responses(path: Path, results: dict[str, list[Record]]) -> None:
-    with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for records in results.values():
-            for record in records:
-                file.write(json_line(record))
+def grade_sets(
+    sets: Iterable[tuple[str, list[Record]]],
+    grader: Grader,
+    settings: Settings,
+    ranks: Ranks,
+    save: Callable[[Responses], object],
+) -> Responses:
+    """Grading reads nothing but the records, so that saved ones can be graded again."""
+    responses: Responses = {}
+    for name, records in sets:
+        responses[name] = records
+        if grader.is_custom:
+            _settle_format(grader, records)
+            if "correct" not in records[0]:
+                save(responses)  # if the reward fails or hangs, --rescore can finish the work
+        own_grader = Grader("", settings.strict) if name in verified_sets(settings) else grader
+        _grade(name, records, own_grader, ranks)
+        grading = {setting: getattr(settings, setting) for setting in GRADING}
+        for record in records:
+            record["settings"] = record.get("settings", {}) | grading
+        save(responses)  # after each set, so that a late failure loses little
+    return responses
 
 
-def _parse(line: bytes) -> Record:
-    record = json.loads(line)
-    for field in REQUIRED_FIELDS:
-        if field not in record:
-            raise KeyError(field)
-    # A file that went through a spreadsheet may hold "false" as text.
-    record["finished"] = BOOLEANS.get(str(record["finished"]).lower())
-    if not isinstance(record["response"], str) or not isinstance(record["tokens"], int) or record["finished"] is None:
-        raise TypeError("response must be text, tokens a whole number, and finished true or false")
-    return record
-
-
-def read_responses(path: Path) -> dict[str, list[Record]]:
-    """The records of a file, by benchmark."""
-    results = defaultdict(list)
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
-        if not line.strip():
-            continue
-        try:
-            record = _parse(line)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path}:{number} is not a saved response with {REQUIRED_FIELDS}: {error}") from None
-        results[record["data"]].append({"source": f"{path}:{number}"} | record)
-    if not results:
-        raise InputError(f"{path} holds no responses")
-    return results
-
-
-def pass_at_k(n: int, right: int, k: int) -> float:
-    """The chance that k of the n samples, drawn without replacement, hold a right one. Unbiased for pass@k."""
-    return 1 - math.comb(n - right, k) / math.comb(n, k)
-
-
-def wilson_interval(p: float, n: int) -> tuple[float, float]:
-    """The 95% interval of a proportion p that was measured in n independent trials."""
-    centre = p + _Z**2 / (2 * n)
-    spread = _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2))
-    scale = 1 + _Z**2 / n
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
-
-
-def _by_final_answer(records: list[Record]) -> list[list[Record]]:
-    """The responses, grouped by the value of their final answer."""
-    groups: list[list[Record]] = []
+def _settle_format(grader: Grader, records: list[Record]) -> None:
+    """A reward gets all completions as text or all as messages. The records say which, for --rescore."""
+    if grader.text_completions is None:
+        first = records[0]
+        grader.text_completions = first.get("text_completions", has_text_prompts([problem_of(first)]))
     for record in records:
-        answer = record["extracted"]
-        for group in groups:
-            other = group[0]["extracted"]
-            if answer == other or same_answer(answer, other):
-                group.append(record)
-                break
-        else:
-            groups.append([record])
-    return groups
+        record["text_completions"] = grader.text_completions
 
 
-def _majority(records: list[Record]) -> float:
-    """The verdict on one problem's commonest answer. Ties share the score, and truncated responses have no vote."""
-    voters = [record for record in records if record["finished"] and record["extracted"] is not None]
-    if not voters:
-        return 0.0
-    groups = _by_final_answer(voters)
-    most_votes = max(len(group) for group in groups)
-    winners = []
-    for group in groups:
-        if len(group) == most_votes:
-            winners += group
-    return fmean(record["correct"] for record in winners)
+def _grade(name: str, records: list[Record], grader: Grader, ranks: Ranks) -> None:
+    """Each rank grades a share of the records, and then all of them get their verdicts."""
+    indices = ranks.share(len(records))
+    constant_rewards = ConstantRewards(grader, ranks)
+
+    def grade_share() -> dict[int, Record]:
+        answers = [answer_of(records[i]) for i in indices]
+        verdicts = grader.score(name, [problem_of(records[i]) for i in indices], answers)
+        constant_rewards.add(verdict.values for verdict in verdicts)
+        fields = {}
+        for i, answer, verdict in zip(indices, answers, verdicts, strict=True):
+            fields[i] = {
+                "extracted": reward.extract_answer(answer.text, grader.strict),
+                "reward": answer.reward if answer.rewarded else None,
+                "correct": verdict.right,
+                "grader": verdict.grader,
+            }
+        return fields
+
+    missing = 0
+    for share in ranks.each(grade_share, RewardError):
+        for i, fields in share.items():
+            missing += fields["correct"] is None
+            records[i] |= fields | {"correct": bool(fields["correct"])}
+    constant_rewards.after_evaluation(name)
+    if missing:
+        ranks.say(f"warning: {missing} of {len(records)} answers to {name} got no reward, and count as wrong")
+
+
+# The scores
 
 
 def summarise(records: list[Record]) -> Scores:
-    """One benchmark's scores, as fractions."""
-    problems = defaultdict(list)
-    for record in records:
-        problems[record["problem"]].append(record)
-    verdicts = []
-    for group in problems.values():
-        verdicts.append([record["correct"] for record in group])
-    samples = min(len(group) for group in verdicts)
+    """The scores of one set's graded responses, as fractions, and the function whose verdict they count."""
+    problems = by_problem(records)
+    verdicts = [[record["correct"] for record in problem] for problem in problems]
+    samples = min(map(len, problems))
     scores: Scores = {"problems": len(problems), "samples": samples}
 
     powers_of_two = [2**i for i in range(samples.bit_length())]
@@ -170,11 +162,53 @@ def summarise(records: list[Record]) -> Scores:
     scores["pass@1_low"], scores["pass@1_high"] = wilson_interval(scores["pass@1"], len(problems))
 
     finished = [record["correct"] for record in records if record["finished"]]
-    scores["majority"] = fmean(_majority(group) for group in problems.values())
+    scores["majority"] = fmean(map(_majority, problems))
     scores["right_if_finished"] = fmean(finished) if finished else None
     scores["length"] = fmean(record["tokens"] for record in records)
     scores["cut"] = fmean(not record["finished"] for record in records)
+    scores["grader"] = ", ".join(sorted({record["grader"] for record in records}))
     return scores
+
+
+def pass_at_k(n: int, right: int, k: int) -> float:
+    """The chance that k of the n samples, drawn without replacement, hold a right one. Unbiased for pass@k."""
+    return 1 - math.comb(n - right, k) / math.comb(n, k)
+
+
+def _majority(records: list[Record]) -> float:
+    """The verdict on one problem's commonest answer. Ties share the score, and truncated responses have no vote."""
+    voters = [record for record in records if record["finished"] and record["extracted"] is not None]
+    if not voters:
+        return 0.0
+    groups = reward.group_answers([record["extracted"] for record in voters])
+    most_votes = max(map(len, groups))
+    winners = [i for group in groups if len(group) == most_votes for i in group]
+    return fmean(voters[i]["correct"] for i in winners)
+
+
+def described_scores(records: list[Record]) -> Scores:
+    """One set's entry in eval.json."""
+    scores = summarise(records)
+    if any(record.get("trained_on") for record in records):
+        scores["trained_on"] = summarise([record for record in records if record["trained_on"]])
+        if others := [record for record in records if not record["trained_on"]]:
+            scores["not_trained_on"] = summarise(others)
+    for key in ("model", "step", "settings"):
+        scores[key] = records[0].get(key)  # responses from elsewhere may not name their model
+    problems = [problem_of(first) for first, *_ in by_problem(records)]
+    return scores | {"data_crc32": fingerprint(problems, with_rows=False)}
+
+
+def score_table(scores_by_set: dict[str, Scores]) -> str:
+    rows = [
+        ["benchmark", "problems", "k", "pass@1", "95% interval", "pass@k", "majority", "length", "cut", "graded by"]
+    ]
+    for name, scores in scores_by_set.items():
+        rows.append([name, *_cells(scores)])
+        for part in ("trained_on", "not_trained_on"):
+            if part in scores:
+                rows.append([f"  {part.replace('_', ' ')}", *_cells(scores[part])])
+    return aligned(rows)
 
 
 def _cells(scores: Scores) -> list[str]:
@@ -188,131 +222,73 @@ def _cells(scores: Scores) -> list[str]:
         f"{scores['majority']:.1%}",
         f"{scores['length']:.0f}",
         f"{scores['cut']:.1%}",
+        scores["grader"],
     ]
 
 
-def table(scores: dict[str, Scores], graders: dict[str, str]) -> str:
-    """One line for each benchmark. Both arguments are keyed by its name."""
-    rows = [_COLUMNS]
-    for name in scores:
-        rows.append([name, *_cells(scores[name]), graders[name]])
+def aligned(rows: list[list[str]]) -> str:
+    """A table for the terminal, with its first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for name, *cells in rows:
-        aligned = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
-        lines.append("  ".join([name.ljust(widths[0]), *aligned]))
+        cells = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
+        lines.append("  ".join([name.ljust(widths[0]), *cells]).rstrip())
     return "\n".join(lines)
 
 
-def is_due(settings: dict[str, Any], step: int) -> bool:
-    if not settings["eval_every"]:
+# In training
+
+
+def under_eval_names(run: dict[str, Any]) -> dict[str, Any]:
+    """Those of train.py's settings that decide its evaluations."""
+    same_name = {name: run[name] for name in (*READING, *ANSWERING, *GRADING, "seed", "verified")}
+    return same_name | {name: run[f"eval_{name}"] for name in _DRAWING}
+
+
+def is_due(settings: Settings, step: int) -> bool:
+    if not settings.eval_every:
         return False
     if step == 0:
-        return settings["eval_at_start"]
-    return step % settings["eval_every"] == 0 or step == settings["max_steps"]
+        return settings.eval_at_start
+    return step % settings.eval_every == 0 or step == settings.max_steps
 
 
 def score_sets(
     step: int,
     decoder: Model,
     prompts: Prompts,
-    reward: Grader,
+    grader: Grader,
     sampling: Sampling,
-    settings: dict[str, Any],
+    settings: Settings,
     ranks: Ranks,
-) -> dict[str, float]:
-    """`reward` and `sampling` are those of training."""
-    sampling = replace(sampling, temperature=settings["eval_temperature"], top_p=settings["eval_top_p"])
-    samples = settings["eval_samples"]
-    metrics: dict[str, float] = {"step": step}
-    for name, benchmark in prompts.benchmarks.items():
-        grader = Grader("", settings["strict"]) if name in verified_sets(settings) else reward
-        records = evaluate(decoder, prompts.chat, grader, name, benchmark, samples, sampling, settings["seed"], ranks)
+    responses: Path | None = None,
+) -> dict[str, Any]:
+    """`evaluate` under training's settings, as a line of metrics.jsonl. The records go to the file `responses`."""
+    own = Settings(**under_eval_names(vars(settings)))
+    sampling = replace(sampling, temperature=own.temperature, top_p=own.top_p)
+    about = {"model": settings.out_dir, "step": step}
+    graded = evaluate(decoder, prompts.chat, prompts.benchmarks, sampling, grader, own, ranks, about)
+    if responses:
+        with short_errors(OSError):
+            ranks.first(lambda: write_responses(responses, graded))
+
+    metrics: dict[str, Any] = {"step": step}
+    for name, records in graded.items():
         scores = summarise(records)
         metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
         figures = f"pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%}"
-        ranks.say(f"step {step}, {name}: {figures}{graded_by(settings, name)}")
+        ranks.say(f"step {step}, {name}: {figures} (graded by {scores['grader']})")
     return metrics
 
 
-def graded_by(settings: dict[str, Any], name: str) -> str:
-    """Words to put after a set's score. Without a custom reward there is only one grader, and none are needed."""
-    if not settings["reward"]:
-        return ""
-    grader = "the verifier" if name in verified_sets(settings) else settings["reward"]
-    return f" (graded by {grader})"
+def grader_of(row: dict[str, Any], name: str, settings: Settings) -> str:
+    """Whose verdict a set's scores count in this line of metrics.jsonl."""
+    if stored := row.get(f"eval/{name}/grader"):
+        return stored
+    # A line that does not say counted the verdict of training.
+    functions = [label(term) for term in reward_terms(settings.reward)]
+    return VERIFIER if VERIFIER in functions or name in verified_sets(settings) else functions[0]
 
 
-def evaluate(
-    decoder: Model,
-    chat: Chat,
-    grader: Grader,
-    name: str,
-    prompts: list[Prompt],
-    samples: int,
-    sampling: Sampling,
-    seed: int,
-    ranks: Ranks,
-) -> list[Record]:
-    """Every response to one benchmark, on all ranks. The same seed draws the same random numbers for any model."""
-    records = sample_responses(decoder, chat, name, prompts, samples, sampling, seed, ranks)
-    return grade_records(records, grader, ranks)
-
-
-def sample_responses(
-    decoder: Model,
-    chat: Chat,
-    name: str,
-    prompts: list[Prompt],
-    samples: int,
-    sampling: Sampling,
-    seed: int,
-    ranks: Ranks,
-) -> list[Record]:
-    """Each rank answers a share of the problems, and gets back the records of all of them."""
-    indices = ranks.share(len(prompts))
-    keys = [(seed, zlib.crc32(name.encode()), i) for i in indices]
-    hide_bar = None if ranks.rank == 0 else True  # with None, tqdm draws only on a terminal
-    bar = tqdm(total=len(indices) * samples, desc=name, unit="answer", leave=False, disable=hide_bar)
-    with bar, out_of_memory_advice("evaluating", "lower --cache_gb or --max_new_tokens"):
-        groups = rollout.respond(decoder, chat, [prompts[i] for i in indices], keys, samples, sampling, bar.update)
-    decode_answers(chat, groups)
-
-    own_records = []
-    for i, group in zip(indices, groups, strict=True):
-        for j, answer in enumerate(group.answers):
-            own_records.append(to_record(name, i, j, group.prompt.problem, answer))
-    records = []
-    for part in ranks.gather(own_records):
-        records += part
-    return sorted(records, key=lambda record: record["problem"])
-
-
-def grade_records(records: list[Record], grader: Grader, ranks: Ranks) -> list[Record]:
-    """Each rank grades a share of the records, and gets back all of them with their verdicts.
-
-    Grading reads nothing but the records, so that saved ones can be graded again.
-    """
-    indices = ranks.share(len(records))
-    constant_rewards = ConstantRewards(grader, ranks)
-
-    def grade_share() -> dict[int, Record]:
-        groups = [from_record(records[i]) for i in indices]
-        constant_rewards.add(grader.grade(groups))
-        verdicts = {}
-        for i, group in zip(indices, groups, strict=True):
-            (answer,) = group.answers
-            reward = answer.reward if answer.rewarded else None
-            extracted = extract_answer(records[i]["response"], grader.strict)
-            verdicts[i] = {"extracted": extracted, "reward": reward, "correct": answer.right}
-        return verdicts
-
-    verdicts: dict[int, Record] = {}
-    for share in ranks.each(grade_share, RewardError):
-        verdicts |= share
-    if records:
-        name = records[0]["data"]
-        constant_rewards.after_evaluation(name)
-        if missing := sum(verdict["reward"] is None for verdict in verdicts.values()):
-            ranks.say(f"warning: {missing} of {len(records)} answers to {name} got no reward, and count as wrong")
-    return [record | verdicts[i] | {"grader": grader.name} for i, record in enumerate(records)]
+def graded_by(settings: Settings, name: str) -> str:  # TEMPORARY, until harness/run.py has switched
+    return ""

@@ -1,14 +1,19 @@
 """Sampled answers get their rewards and verdicts, from the built-in verifier and the user's own functions."""
 
+import ast
+import inspect
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+from configurator import InputError, Settings
+from data.problems import NAMED
 from engine.chat import Chat, Problem, stop_strings
-from engine.ranks import Ranks
+from engine.ranks import Ranks, Report
 from harness.custom_rewards import (
     SIGNATURES,
     VERIFIER,
@@ -24,15 +29,19 @@ from harness.custom_rewards import (
 from reward import is_correct
 from rollout import Answer, Group
 
+FIRST_STEPS = 5  # in which training watches for a constant reward, after a start or a resume
+_RIGHT = 0.5  # a value that stands in for a verdict counts as right from here up
+_NOT_THE_PROBLEM = {"completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}  # in TRL's signature
+
 # What one function says of one answer: its "reward", perhaps "right", and further parts. None if it does not apply.
 _Result = dict[str, float] | None
+_Values = dict[str, float | None]  # of each function and each of its parts, for one answer and before the weights
 
-FIRST_STEPS = 5  # that training watches, after a start or a resume
 
-
-RIGHT = 0.5  # where no function gives a verdict, the first one's value counts as right from here up
-Values = dict[str, float | None]  # of each function and each of its parts, for one answer and before the weights
-_Asked = tuple[Problem, Answer]
+class Verdict(NamedTuple):
+    grader: str  # the function that gave it
+    right: bool | None  # None if that function does not apply to the answer
+    values: _Values
 
 
 def decode_answers(chat: Chat, groups: Sequence[Group]) -> None:
@@ -48,9 +57,14 @@ def has_text_prompts(problems: Sequence[Problem]) -> bool:
     return isinstance(problems[0].row.get("prompt"), str)
 
 
+def label(term: Term) -> str:
+    """As in --reward, without its weight."""
+    return f"{term.source}:{term.name}" if term.source else VERIFIER
+
+
 class Grader:
-    def __init__(self, spec: str = "", strict: bool = True) -> None:
-        """`spec` is as --reward, and empty for the built-in verifier."""
+    def __init__(self, spec: str = "", strict: bool = True, scored_by: str = "") -> None:
+        """The arguments are as --reward, --strict and --scored_by."""
         self.name = spec or VERIFIER
         self.strict = strict
         self._terms = reward_terms(spec)
@@ -59,7 +73,13 @@ class Grader:
         self._caller = Caller()
         self.is_custom = any(self._functions)
         self.files = list(dict.fromkeys(function.file for function in self._functions if function and function.file))
-        self.file = self.files[0] if self.files else None
+
+        self._chosen = [i for i, term in enumerate(self._terms) if scored_by in (self._names[i], label(term))]
+        if scored_by and not self._chosen:
+            raise InputError(
+                f"--scored_by must be a function of --reward ({', '.join(self._names)}), not {scored_by!r}"
+            )
+        self._checkers = [i for i, function in enumerate(self._functions) if function and _reads_problem(function)]
 
         self.state = SimpleNamespace(global_step=1, max_steps=1)  # what a TRL reward gets as trainer_state
         self.text_completions: bool | None = None  # one format for a whole run; if not set, the first answers choose
@@ -67,81 +87,118 @@ class Grader:
         self.warned: set[str] = set()  # the warnings that have been given
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any], report: Callable[[str], None] = print) -> "Grader":
+    def from_settings(cls, settings: Settings, report: Report = print) -> "Grader":
         """The grader of train.py's or eval.py's settings. `report` is warned of a reward that --stop may defeat."""
-        grader = cls(settings["reward"], settings["strict"])
-        if not settings["keep_stop"]:
-            grader.hidden_stops = stop_strings(settings["stop"])
+        grader = cls(settings.reward, settings.strict, settings.scored_by)
+        if not settings.keep_stop:
+            grader.hidden_stops = stop_strings(settings.stop)
         for stop in grader.hidden_stops:
             for file in grader.files:
                 if stop.strip() and stop.strip().encode() in file.read_bytes():
                     report(f"warning: {file} mentions {stop!r}, but rewards see that only with --keep_stop=true")
         return grader
 
-    def grade(self, groups: Sequence[Group]) -> list[Values]:
-        """Set each answer's reward, verdict and parts from its text. Returns what the functions said of each.
-
-        All the groups are graded together, since a function in TRL's signature takes them in one call.
-        """
-        answers = [(group.prompt.problem, answer) for group in groups for answer in group.answers]
-        if not answers:
-            return []
-        if self.text_completions is None:
-            self.text_completions = has_text_prompts([groups[0].prompt.problem])
-        logs = RewardLogs()
-        results = self._results(answers, logs)
-        logged = logs.for_answers(len(answers))
+    def grade(self, groups: Sequence[Group]) -> list[_Values]:
+        """For training: set each answer's reward, verdict and parts. Returns what the functions said of each."""
+        problems = [group.prompt.problem for group in groups for _ in group.answers]
+        answers = [answer for group in groups for answer in group.answers]
         values = []
-        for i, (_, answer) in enumerate(answers):
-            answer.parts = logged[i]
-            values.append(self._score(answer, [column[i] for column in results]))
+        for answer, results in zip(answers, self._call_all(problems, answers), strict=True):
+            values.append(self._set_reward(answer, results))
+            answer.right = self._training_verdict(results)
         return values
+
+    def score(self, set_name: str, problems: list[Problem], answers: list[Answer]) -> list[Verdict]:
+        """For an evaluation of this set: set each answer's reward, and return the verdicts that its scores count."""
+        verdicts = []
+        for problem, answer, results in zip(problems, answers, self._call_all(problems, answers), strict=True):
+            values = self._set_reward(answer, results)
+            judge = self._judge(set_name, problem, results)
+            result = self._verify(problem, answer) if judge is None else results[judge]
+            grader = VERIFIER if judge is None else label(self._terms[judge])
+            verdicts.append(Verdict(grader, _is_right(result) if result else None, values))
+        return verdicts
 
     def interrupt(self) -> None:
         """For a signal's handler: end the reward that is running, and start no other."""
         self._caller.interrupt()
 
-    def _results(self, answers: list[_Asked], logs: RewardLogs) -> list[list[_Result]]:
-        """What each term says of each answer: (terms, answers)."""
-        results: list[list[_Result]] = [[] for _ in self._terms]
+    def _training_verdict(self, results: list[_Result]) -> bool:
+        """The first verdict that a function gives. Failing that, the first value decides."""
+        given = [i for i, result in enumerate(results) if result]
+        if explicit := _with_verdict(results):
+            return _is_right(results[explicit[0]])
+        if not given:
+            self._warn_once("no function applies to some answers, so they have no reward and are not trained on")
+            return False
+        if given[0] > 0:
+            stand_in = self._names[given[0]]
+            self._warn_once(f"{self._names[0]} does not apply to some answers, so {stand_in} gives the verdict")
+        return _is_right(results[given[0]])
+
+    def _judge(self, set_name: str, problem: Problem, results: list[_Result]) -> int | None:
+        """The index of the function whose verdict a score counts, or None for the verifier."""
+        if explicit := self._chosen or _with_verdict(results):
+            return explicit[0]
+        benchmark, _, _ = set_name.partition("@")
+        if benchmark in NAMED and problem.answer:
+            return None
+        # A sum's first function may be a format reward, which would count every tidy answer as right.
+        if self._checkers:
+            applying = [i for i in self._checkers if results[i]]
+            return (applying or self._checkers)[0]
+        if len(self._terms) > 1 and problem.answer:
+            return None
+        return 0
+
+    def _call_all(self, problems: list[Problem], answers: list[Answer]) -> list[list[_Result]]:
+        """What each function says of each answer: (answers, functions). In TRL's signature, that is one call."""
+        if not answers:
+            return []
+        if self.text_completions is None:
+            self.text_completions = has_text_prompts(problems)
+        logs = RewardLogs()
+        by_function: list[list[_Result]] = [[] for _ in self._terms]
         calls: list[Call] = []
-        owners: list[int] = []  # the term of each call
+        owners: list[int] = []  # the function of each call
         for i, (term, function) in enumerate(zip(self._terms, self._functions, strict=True)):
             if function is None:
-                results[i] = [self._verify(problem, answer) for problem, answer in answers]
+                by_function[i] = list(map(self._verify, problems, answers))
                 continue
-            own = self._calls(term, function, answers, logs)
+            own = self._calls(f"--reward={label(term)}", function, problems, answers, logs)
             calls += own
             owners += [i] * len(own)
-        for i, values in zip(owners, self._caller.run(calls), strict=True):
-            results[i] += values
-        return results
+        for i, results in zip(owners, self._caller.run(calls), strict=True):
+            by_function[i] += results
+        for answer, logged in zip(answers, logs.for_answers(len(answers)), strict=True):
+            answer.parts = logged
+        return [list(results) for results in zip(*by_function, strict=True)]
 
     def _verify(self, problem: Problem, answer: Answer) -> _Result:
-        right = float(not answer.truncated and is_correct(answer.text, problem.answer, self.strict))
+        golds = (problem.answer, *problem.alternatives)
+        right = float(not answer.truncated and any(is_correct(answer.text, gold, self.strict) for gold in golds))
         return {"reward": right, "right": right}
 
-    def _calls(self, term: Term, function: RewardFunction, answers: list[_Asked], logs: RewardLogs) -> list[Call]:
-        """A call for each answer, or in TRL's signature one for all."""
-        flag = f"--reward={term.source}:{term.name}"
+    def _calls(
+        self, flag: str, function: RewardFunction, problems: list[Problem], answers: list[Answer], logs: RewardLogs
+    ) -> list[Call]:
         if not function.batched:
             return [
                 Call(flag, _where([problem]), partial(function.call, answer.text, problem), _read_one)
-                for problem, answer in answers
+                for problem, answer in zip(problems, answers, strict=True)
             ]
-        problems = [problem for problem, _ in answers]
-        completions = [answer.plain_text for _, answer in answers]
-        ids = [answer.tokens for _, answer in answers]
+        completions = [answer.plain_text for answer in answers]
+        ids = [answer.tokens for answer in answers]
         arguments: dict[str, Any] = trl_arguments(problems, completions, ids, bool(self.text_completions))
         arguments |= {"trainer_state": self.state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
         if function.keywords is not None:
             arguments = {name: value for name, value in arguments.items() if name in function.keywords}
         return [Call(flag, _where(problems), partial(function.call, **arguments), partial(_read_batch, len(answers)))]
 
-    def _score(self, answer: Answer, results: list[_Result]) -> Values:
+    def _set_reward(self, answer: Answer, results: list[_Result]) -> _Values:
         """The reward is the weighted sum of the functions that apply."""
         weighted = []
-        values: Values = {}
+        values: _Values = {}
         for name, term, result in zip(self._names, self._terms, results, strict=True):
             if result is None:
                 values[name] = None
@@ -157,28 +214,36 @@ class Grader:
                     values[f"{name}[{part!r}]"] = value
         answer.rewarded = bool(weighted)
         answer.reward = float(sum(weighted))
-        answer.right = self._verdict(results)
         return values
-
-    def _verdict(self, results: list[_Result]) -> bool:
-        """The first verdict that a function gives. Failing that, the first value decides."""
-        given = {name: result for name, result in zip(self._names, results, strict=True) if result is not None}
-        for result in given.values():
-            if "right" in result:
-                return result["right"] >= RIGHT
-        first = self._names[0]
-        if not given:
-            self._warn_once("no function applies to some answers, so they have no reward and are not trained on")
-            return False
-        name = next(iter(given))
-        if name != first:
-            self._warn_once(f"{first} does not apply to some answers, so {name} gives the verdict")
-        return given[name]["reward"] >= RIGHT
 
     def _warn_once(self, warning: str) -> None:
         if warning not in self.warned:
             self.warned.add(warning)
             print(f"warning: --reward: {warning}", flush=True)
+
+
+def _with_verdict(results: list[_Result]) -> list[int]:
+    return [i for i, result in enumerate(results) if result and "right" in result]
+
+
+def _is_right(result: _Result) -> bool:
+    return result is not None and result.get("right", result["reward"]) >= _RIGHT
+
+
+def _reads_problem(function: RewardFunction) -> bool:
+    """Whether its code uses an argument that tells of the problem. If not, it cannot know that an answer is right."""
+    call: Any = function.call
+    if not inspect.isroutine(call):
+        call = getattr(call, "forward", call.__call__)
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(call)))
+    except (OSError, TypeError, SyntaxError):  # without its source, it may read anything
+        return True
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    parameters = list(inspect.signature(call).parameters)
+    if function.batched:
+        return bool(used & set(parameters) - _NOT_THE_PROBLEM)
+    return bool(used & set(parameters[1:] or parameters))  # a lone parameter is *args
 
 
 def _log_names(terms: list[Term]) -> list[str]:
@@ -229,15 +294,12 @@ class ConstantRewards:
     def __init__(self, grader: Grader, ranks: Ranks) -> None:
         self._grader = grader
         self._ranks = ranks
-        self._values: dict[str, list[float | None]] = defaultdict(list)  # of each function and part, on this rank
+        self._seen: Counter[tuple[str, float | None]] = Counter()  # each function or part with a value, on this rank
         self._steps = 0
 
-    def add(self, answers: Iterable[Values]) -> None:
-        if self._steps >= FIRST_STEPS:
-            return
-        for values in answers:
-            for name, value in values.items():
-                self._values[name].append(value)
+    def add(self, answers: Iterable[_Values]) -> None:
+        if self._steps < FIRST_STEPS:
+            self._seen.update(pair for values in answers for pair in values.items())
 
     def after_step(self, last: bool) -> None:
         self._steps += 1
@@ -247,20 +309,19 @@ class ConstantRewards:
     def after_evaluation(self, name: str) -> None:
         self._warn(f"to {name}")
 
-    def _on_all_ranks(self, own: list[float | None]) -> list[float | None]:
-        return [value for part in self._ranks.gather(own) for value in part]
-
     def _warn(self, which_answers: str) -> None:
         grader = self._grader
         if not grader.is_custom:
             return
-        names = {name for own in self._ranks.gather(list(self._values)) for name in own}
-        for name in sorted(names):
-            values = self._on_all_ranks(self._values[name])
-            given = [value for value in values if value is not None]
-            if len(values) < 2 or len(set(given)) > 1:
+        counts_of: dict[str, Counter[float | None]] = defaultdict(Counter)
+        for seen in self._ranks.gather(self._seen):
+            for (name, value), count in seen.items():
+                counts_of[name][value] += count
+        for name, counts in sorted(counts_of.items()):
+            given = [value for value in counts if value is not None]
+            if counts.total() < 2 or len(given) > 1:
                 continue
-            found = f"{given[0]:g} for all {len(given)}" if given else f"None for all {len(values)}"
+            found = f"{given[0]:g} for all {counts[given[0]]}" if given else f"None for all {counts[None]}"
             warning = (
                 f"warning: --reward: {name} was constant, {found} answers {which_answers}. "
                 "Check it against the logged answers"

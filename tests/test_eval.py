@@ -5,17 +5,23 @@ from statistics import fmean
 
 import pytest
 from mock_hub import hub  # noqa: F401
-from tiny import ROOT, log
+from tiny import ROOT, flags, log
 
 import eval as evaluation
-from harness.evaluation import wilson_interval
+import reward
+import train
+from data import load_problems
+from harness.evaluation import pass_at_k, summarise
+from harness.intervals import wilson_interval
+from harness.responses import Output
+from harness.sets import fingerprint
 
 
 @pytest.mark.parametrize("n", range(1, 7))
 def test_pass_at_k_equals_counting_subsets(n):
     for right, k in itertools.product(range(n + 1), range(1, n + 1)):
         expected = fmean(min(subset) < right for subset in itertools.combinations(range(n), k))
-        assert evaluation.pass_at_k(n, right, k) == pytest.approx(expected)
+        assert pass_at_k(n, right, k) == pytest.approx(expected)
 
 
 def test_wilson_interval_meets_its_defining_equation():
@@ -66,6 +72,7 @@ def test_several_sets_in_one_call_and_their_responses_rescore_alike(tiny, tmp_pa
         ("--samples=0", "--samples must be above 0"),
         ("--samples=1000000000", "--samples must be at most"),
         ("--top_p=2", "--top_p"),
+        ("--scored_by=absent", "--scored_by must be a function of --reward"),
         ("--data=math50", "math500"),
         ("--data=arithmetic,arithmetic", "both called"),
         ("--out=.", "--out"),
@@ -112,9 +119,12 @@ def test_a_reward_gets_the_format_of_its_run_and_a_constant_one_is_named(tmp_pat
     as_text = write_rows(tmp_path / "text.jsonl", [{"prompt": "1 + 1?", "answer": 2}])
     as_messages = write_rows(tmp_path / "other.jsonl", [{"question": "1 + 1?", "answer": 2}])
     trained_on = "absent.jsonl" if stored else str(as_text)
-    run = stored_run(tmp_path, data=trained_on, reward=reward, **stored)
+    checksum = fingerprint(load_problems(str(as_text), instruction="", need_answer=False), with_rows=True)
+    run = stored_run(tmp_path, data=trained_on, data_crc32=checksum, instruction="", reward=reward, **stored)
     assert [row["reward"] for row in scored(tmp_path, *run, f"--data={as_messages}")] == [1] * 4
-    assert "spy was constant, 1 for all 4 answers to other" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "spy was constant, 1 for all 4 answers to other" in output
+    assert ("may include problems that the run trained on" in output) == bool(stored)
     evaluation.main([f"--rescore={tmp_path}/e.responses.jsonl", f"--reward={reward}"])
     assert log(tmp_path, "e.rescored.responses") == log(tmp_path, "e.responses")
 
@@ -159,4 +169,70 @@ def test_transformers_layers_give_the_same_answers(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "speed_up", lambda decoder, **_: used.append(type(decoder).__module__))
     argv = [f"--model={tiny}", "--limit=2", "--max_new_tokens=6"]
     assert scored(tmp_path, *argv) == scored(tmp_path, *argv, "--transformers_layers")
-    assert used == ["model", "transformers_model"]
+    assert used == ["model", "engine.transformers_model"]
+
+
+@pytest.mark.parametrize("samples", [256, 1024])
+def test_the_vote_compares_each_answer_with_few_others(monkeypatch, samples):
+    calls = []
+    same_answer = reward.same_answer
+    monkeypatch.setattr(reward, "same_answer", lambda *pair: calls.append(pair) or same_answer(*pair))
+    answers = [rf"\frac{{{n}}}{{7}}" for n in range(2, samples)] + ["0.5", "1/2"]
+    shared = dict(problem=0, finished=True, tokens=1, grader="verifier")
+    records = [shared | dict(extracted=answer, correct=answer in ("0.5", "1/2")) for answer in answers]
+    assert summarise(records)["majority"] == 1 and 0 < len(calls) <= samples
+
+
+def test_an_earlier_evaluation_is_kept_and_each_says_what_it_scored(tiny, tmp_path):
+    other = shutil.copytree(tiny, tmp_path / "other")
+    data = write_rows(tmp_path / "a.jsonl", [{"question": "1 + 1?", "answer": 2}])
+    argv = [f"--data={data},arithmetic", "--limit=1", "--max_new_tokens=3"]
+    scored(tmp_path, f"--model={tiny}", *argv)
+    first = [(tmp_path / name).read_bytes() for name in ("e.json", "e.responses.jsonl")]
+    with pytest.raises(SystemExit, match="absent"):
+        scored(tmp_path, f"--model={tiny}", "--data=absent.jsonl")
+    assert not (tmp_path / "e.1.json").exists()
+    scored(tmp_path, f"--model={other}", *argv, "--temperature=0.3", "--system_prompt=Be brief.")
+    write_rows(data, [{"question": "1 + 1?", "answer": 3}])
+    scored(tmp_path, f"--model={tiny}", *argv)
+
+    assert [(tmp_path / name).read_bytes() for name in ("e.1.json", "e.1.responses.jsonl")] == first
+    one, two, three = (json.loads((tmp_path / name).read_text()) for name in ("e.1.json", "e.2.json", "e.json"))
+    assert list(two) == ["a", "arithmetic"] and not (tmp_path / "e.3.json").exists()
+    assert (two["a"]["model"], two["a"]["step"], two["a"]["grader"]) == (str(other), None, "verifier")
+    expected = dict(temperature=0.3, top_p=0.95, max_new_tokens=3, system_prompt="Be brief.", seed=0, strict=True)
+    assert two["a"]["settings"].items() >= expected.items()
+    assert {row["model"] for row in log(tmp_path, "e.2.responses")} == {str(other)}
+    assert [one[name]["data_crc32"] == three[name]["data_crc32"] for name in one] == [False, True]
+
+
+def test_two_evaluations_at_once_lose_nothing(tmp_path):
+    outputs = [Output(f"{tmp_path}/e.json", []) for _ in range(2)]
+    for i, output in enumerate(outputs):
+        output.write({"set": {"pass@1": i}}, {"set": [{"model": i}]})
+    assert (log(tmp_path, "e.1.responses"), log(tmp_path, "e.responses")) == ([{"model": 0}], [{"model": 1}])
+
+
+def test_as_trained_gives_trainings_scores_and_those_of_the_trained_problems_apart(tiny, tmp_path, capsys):
+    rows = [{"question": f"What is {n} squared?", "answer": n * n} for n in range(9)]
+    data = write_rows(tmp_path / "train.jsonl", rows[:4])
+    own = write_rows(tmp_path / "own.jsonl", rows[7:])
+    twins = [row | {"question": row["question"].upper()} for row in rows[2:7]]
+    later = write_rows(tmp_path / "later.jsonl", twins)
+    out = tmp_path / "out"
+    train.main(flags(tiny, out, data=data, eval_data=own, eval_every=2, eval_at_start=False, save_every=1))
+
+    records = scored(tmp_path, f"--model={out}/model", "--as_trained")
+    scores = json.loads((tmp_path / "e.json").read_text())["own"]
+    logged = {key.removeprefix("eval/own/"): value for key, value in log(out)[-1].items() if key.startswith("eval/")}
+    assert scores.items() >= logged.items() and "grader" in logged and "trained_on" not in scores
+    assert [row["response"] for row in log(out, "last_eval.responses")] == [row["response"] for row in records]
+
+    records = scored(tmp_path, f"--model={out}/checkpoints/step-000001", "--as_trained", f"--data={later}")
+    scores = json.loads((tmp_path / "e.json").read_text())["later"]
+    assert (scores["step"], scores["problems"]) == (1, 5) and "  not trained on " in capsys.readouterr().out
+    for part, own_records in (("trained_on", records[:8]), ("not_trained_on", records[8:])):
+        assert scores[part]["problems"] == len(own_records) / 4
+        assert scores[part]["pass@1"] == pytest.approx(fmean(row["correct"] for row in own_records))
+    evaluation.main([f"--rescore={tmp_path}/e.responses.jsonl", f"--reward={ROOT}/tests/rewards.py:coin"])
+    assert json.loads((tmp_path / "e.rescored.json").read_text())["later"] == scores

@@ -5,15 +5,16 @@ import os
 import signal
 
 import pytest
+from mock_hub import hub  # noqa: F401
 from tiny import ROOT, flags, log, run, weights
 
 import eval as evaluation
 import train
-from engine.chat import Chat, Problem
+from engine.chat import Problem, Prompt
 from harness import custom_rewards as reward_calls
 from harness.custom_rewards import RewardError
 from harness.grading import Grader
-from rollout import Group
+from rollout import Answer, Group
 
 REWARDS = """
 import asyncio, concurrent.futures, os, signal, sys, threading, time, zlib
@@ -36,6 +37,16 @@ def sometimes(prompts, completions, level, **kwargs):
     rows = zip(prompts, completions, level)
     return [None if n == 1 else n + coin(c[0]["content"]) + len(p[-1]["content"]) for p, c, n in rows]
 def plain(prompts, completions, **kwargs): return [len(p + c) for p, c in zip(prompts, completions)]
+def boxed(response, problem): return "boxed" in response
+def tagged(completions, **kwargs): return [1.0 for _ in completions]
+class Tidy:
+    def __call__(self, response, _): return 1
+tidy = Tidy()
+def mentions(response, problem): return problem.answer in response
+def by_column(completions, answer, **_): return [a in c[0]["content"] for c, a in zip(completions, answer)]
+def by_keyword(completions, **kwargs): return by_column(completions, **kwargs)
+def skips(completions, answer, **_): return [None for _ in answer]
+def explicit(response, problem): return {"reward": 0, "right": mentions(response, problem)}
 def short(completions, **kwargs): return [1]
 
 def fragile(completions, trainer_state, **kwargs):
@@ -73,11 +84,12 @@ def file(tmp_path):
     return tmp_path / "r.py"
 
 
-def graded(tiny, spec, rows, texts):
-    chat = Chat(tiny)
-    prompts = [chat.prompt(Problem("q?", "7", row)) for row in rows]
-    groups = [Group(p.ids, [chat.encode(t) for t in texts], [], [], [True] * len(texts)) for p in prompts]
-    return Grader(spec).grade_all(chat, prompts, groups)
+def graded(grader, texts, **row):
+    """Each text's reward, or None, and its verdict in training."""
+    answers = [Answer([], tokens=list(text.encode()), text=text, plain_text=text) for text in texts]
+    grader = Grader(grader) if isinstance(grader, str) else grader
+    grader.grade([Group(Prompt(Problem("q?", "7", row), [], 0, 0), answers)])
+    return [answer.reward if answer.rewarded else None for answer in answers], [answer.right for answer in answers]
 
 
 def test_the_verdict_sets_the_sides_and_the_score(tiny, tmp_path, file, capsys):
@@ -92,37 +104,97 @@ def test_the_verdict_sets_the_sides_and_the_score(tiny, tmp_path, file, capsys):
     assert "rewards vary, but no group is mixed" in capsys.readouterr().out
 
 
-def test_the_verifier_as_one_function_gives_the_verdict(tiny, file):
-    (g,) = graded(tiny, f"{file}:length*0.1,verifier*2", [{}], [r"\boxed{7}", r"\boxed{88}"])
-    assert g.rewards == pytest.approx([2.9, 1.0]) and g.right == [True, False]
+def test_in_training_the_verifier_gives_the_verdict_and_else_the_first_function(file):
+    texts = [r"\boxed{7}", r"\boxed{88}"]
+    assert graded(f"{file}:length*0.1,verifier*2", texts) == (pytest.approx([2.9, 1.0]), [True, False])
+    assert graded(f"{file}:boxed,{file}:mentions", texts) == ([2, 1], [True, True])
 
 
-def test_text_prompts_and_answers_that_nothing_applies_to(tiny, file, capsys):
-    assert graded(tiny, f"{file}:awaits", [{}], ["a", "bb"])[0].rewards == [1, 2]
-    (g,) = graded(tiny, f"{file}:odd", [{}], ["a", "bb", "c", "dddd"])
-    assert (g.missing, g.rewarded, g.rewards[1::2], g.right) == ({0, 2}, [1, 3], [2, 4], [False, True] * 2)
-    assert not g.mixed and "not trained on" in capsys.readouterr().out
-    assert graded(tiny, f"{file}:plain", [{"prompt": "q?"}], ["a", "bb"])[0].rewards == [3, 4]
-    assert graded(tiny, f"{file}:sometimes", [{"level": 1}], ["a", "bb"])[0].rewarded == []
+def test_text_prompts_and_answers_that_nothing_applies_to(file, capsys):
+    assert graded(f"{file}:awaits", ["a", "bb"])[0] == [1, 2]
+    assert graded(f"{file}:odd", ["a", "bb", "c", "dddd"]) == ([None, 2, None, 4], [False, True] * 2)
+    assert "not trained on" in capsys.readouterr().out
+    assert graded(f"{file}:plain", ["a", "bb"], prompt="q?")[0] == [3, 4]
+    assert graded(f"{file}:sometimes", ["a", "bb"], level=1)[0] == [None, None]
     for name, message in (("short", "1 values for 2 completions"), ("forgot", "returned None")):
         with pytest.raises(RewardError, match=message):
-            graded(tiny, f"{file}:{name}", [{}], ["a", "bb"])
+            graded(f"{file}:{name}", ["a", "bb"])
 
 
-def test_a_set_can_keep_the_verifier_and_each_score_names_its_grader(tiny, tmp_path, file, capsys):
-    (tmp_path / "mine.csv").write_text("question,answer\n1+1?,2\n")
-    sets = dict(eval_data=f"arithmetic,{tmp_path}/mine.csv", verified="mine")
-    train.main(flags(tiny, tmp_path / "out", reward=f"{file}:shaped", eval_every=2, **sets))
+# Right; wrong but boxed; truncated after the right box; and the gold with no mark.
+RESPONSES = [(r"\boxed{7}", True), (r"\boxed{8}", True), (r"\boxed{7} or", False), ("7 maybe", True)]
+VERDICTS = {"verifier": [1, 0, 0, 0], "boxed": [1, 1, 1, 0], "skips": [0, 0, 0, 0]}
+MENTIONS = [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "name, gold, functions, scored_by, expected",
+    [
+        *[
+            (name, "7", "boxed", "", "verifier")
+            for name in ("math500", "amc23", "aime24", "aime25@v2", "gsm8k", "dapo")
+        ],
+        ("math500", "7", "boxed mentions", "", "verifier"),
+        ("math500", "7", "skips", "", "verifier"),
+        ("math500", "7", "boxed explicit", "", "explicit"),
+        ("math500", "7", "boxed mentions", "mentions", "mentions"),
+        ("math500", "7", "verifier boxed", "boxed", "boxed"),
+        ("mine", "7", "boxed verifier", "", "verifier"),
+        ("mine", "7", "boxed mentions", "", "mentions"),
+        ("mine", "7", "mentions boxed", "", "mentions"),
+        ("mine", "7", "tagged tidy by_column", "", "by_column"),
+        ("mine", "7", "tagged by_keyword", "", "by_keyword"),
+        ("mine", "7", "skips boxed", "", "skips"),
+        ("mine", "7", "skips boxed mentions", "", "mentions"),
+        ("mine", "7", "boxed length", "", "verifier"),
+        ("mine", "7", "boxed", "", "boxed"),
+        ("mine", "", "boxed length", "", "boxed"),
+    ],
+)
+def test_whose_verdict_a_score_counts(tmp_path, file, capsys, name, gold, functions, scored_by, expected):
+    def spelled(function):
+        return function if function == "verifier" else f"{file}:{function}"
+
+    problem = dict(data=name, problem=0, question="q?", gold=gold, tokens=3)
+    rows = [problem | dict(response=text, finished=finished) for text, finished in RESPONSES]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    choice = [f"--scored_by={scored_by}"] if scored_by else []
+    evaluation.main([f"--rescore={tmp_path}/a.jsonl", f"--reward={','.join(map(spelled, functions.split()))}", *choice])
+    records = log(tmp_path, "a.rescored.responses")
+    assert [record["correct"] for record in records] == VERDICTS.get(expected, MENTIONS)
+    scores = json.loads((tmp_path / "a.rescored.json").read_text())[name]
+    assert {record["grader"] for record in records} == {scores["grader"]} == {spelled(expected)}
+    output = capsys.readouterr().out
+    assert f"  {spelled(expected)}\n" in output and ("count as wrong" in output) == (expected == "skips")
+
+
+def test_training_and_eval_give_each_set_its_grader(tiny, tmp_path, file, capsys, hub):  # noqa: F811
+    commit = hub.commit("math-ai/aime25", {"test.jsonl": b'{"problem": "3+4?", "answer": 7}\n'}, "dataset")
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.csv").write_text("question,answer\n1+1?,2\n")
+    shaped = f"{file}:shaped"  # which pays every answer
+    sets = dict(eval_data=f"aime25@{commit},{tmp_path}/a/mine.csv,{tmp_path}/b/mine.csv", verified="a-mine.csv")
+    train.main(flags(tiny, tmp_path / "out", reward=shaped, max_steps=1, eval_every=1, **sets))
     last, output = log(tmp_path / "out")[-1], capsys.readouterr().out
-    assert (last["eval/arithmetic/pass@1"], last["eval/mine/pass@1"]) == (1, 0)
-    assert "(graded by the verifier)" in output and f"(graded by {file}:shaped)" in output
-    evaluation.main([f"--model={tmp_path}/out/model", "--as_trained", f"--out={tmp_path}/e.json"])
-    assert {(r["data"], r["grader"]) for r in log(tmp_path, "e.responses")} == {
-        ("arithmetic", f"{file}:shaped"),
-        ("mine", "verifier"),
-    }
-    with pytest.raises(SystemExit, match="--verified names 'other'"):
-        train.main(flags(tiny, tmp_path / "x", verified="other"))
+    for name, expected in {"aime25": (0, "verifier"), "a-mine.csv": (0, "verifier"), "b-mine.csv": (1, shaped)}.items():
+        assert (last[f"eval/{name}/pass@1"], last[f"eval/{name}/grader"]) == expected
+        (summary,) = (line for line in output.splitlines() if line.startswith(f"{name}: pass@1"))
+        assert summary.endswith(f"(graded by {expected[1]})")
+
+    for words, expected in (
+        ([], ["verifier", "verifier", shaped]),
+        ([f"--data={tmp_path}/a/mine.csv,arithmetic"], ["verifier", shaped]),
+        ([f"--data={tmp_path}/b/mine.csv,aime25"], [shaped, "verifier"]),
+        (["--scored_by=shaped"], [shaped, "verifier", shaped]),
+    ):
+        evaluation.main(
+            [f"--model={tmp_path}/out/model", "--as_trained", "--limit=1", f"--out={tmp_path}/e.json", *words]
+        )
+        assert [scores["grader"] for scores in json.loads((tmp_path / "e.json").read_text()).values()] == expected
+    for flag, message in (("verified", "--verified names 'other'"), ("scored_by", "--scored_by must be")):
+        with pytest.raises(SystemExit, match=message):
+            train.main(flags(tiny, tmp_path / "x", **{flag: "other"}))
 
 
 @pytest.fixture(scope="module")
@@ -158,14 +230,14 @@ def test_no_reward_starts_once_the_run_must_stop(file):
     grader.interrupt()
     grader._functions[0] = grader._functions[0]._replace(call=lambda *_: pytest.fail("the reward was called"))
     with pytest.raises(RewardError, match="a signal stopped"):
-        grader.reward("a", True, Problem("q?", "7"))
+        graded(grader, ["a"])
 
 
 def test_ctrl_c_outside_training_gets_through_a_bare_except(file):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
         with pytest.raises(KeyboardInterrupt):
-            Grader(f"{file}:deaf").reward("a", True, Problem("q?", "7"))
+            graded(f"{file}:deaf", ["a"])
     finally:
         signal.signal(signal.SIGINT, before)
 
@@ -203,10 +275,11 @@ def test_the_countdown_example(tiny, tmp_path, monkeypatch):
             f"--data={tmp_path}/c.jsonl",
             f"--out_dir={tmp_path}/out",
             "--max_steps=1",
+            "--validation=4",
         ]
     )
     assert {"reward/correct", "reward/tidy", "eval/validation/pass@1"} <= log(tmp_path / "out")[-1].keys()
+    assert log(tmp_path / "out")[-1]["eval/validation/grader"] == "examples/countdown.py:correct"
     spec = json.loads((tmp_path / "out/config.json").read_text())["reward"]
     texts = ["6 * 3 = 18", "It is 3*6.", "6 + 3 = 18", "9 * 2 = 18", "6 * 3 + 1", "18"]
-    (g,) = graded(tiny, spec, [{"numbers": [6, 3], "target": 18}], texts)
-    assert g.rewards == [1.2, 1, 0.2, 0.2, 0, 0] and g.right == [True] * 2 + [False] * 4
+    assert graded(spec, texts, numbers=[6, 3], target=18) == ([1.2, 1, 0.2, 0.2, 0, 0], [True] * 2 + [False] * 4)

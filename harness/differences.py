@@ -1,0 +1,202 @@
+"""Two saved evaluations, compared problem by problem."""
+
+import html
+import math
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from configurator import InputError
+from engine.ranks import Report
+from harness.evaluation import aligned
+from harness.files import atomic
+from harness.intervals import paired_difference
+from harness.responses import LAST_EVAL, Record, Responses, by_problem, read_responses, responses_path
+
+_PAGE_START = """<!doctype html>
+<meta charset="utf-8"><meta name="generator" content="bicc-rcc"><title>Gained and lost problems</title>
+<style>
+table { width: 100%; table-layout: fixed }
+td { vertical-align: top; border: 1px solid #ccc; padding: 0.5em }
+pre { white-space: pre-wrap; overflow-wrap: anywhere }
+</style>
+"""
+
+
+class _Pair(NamedTuple):
+    """One problem's responses in each evaluation."""
+
+    first: list[Record]
+    second: list[Record]
+
+    @property
+    def change(self) -> float:
+        return _share(self.second) - _share(self.first)
+
+
+def shares(first: Path, second: Path) -> dict[str, tuple[list[float], list[float]]]:
+    """For each set that both have, each problem's share of right answers in the first and in the second."""
+    return {name: _shares(pairs) for name, pairs in _pair_up(_read(first), _read(second)).items()}
+
+
+def compare_evaluations(first: Path, second: Path, page: Path, report: Report) -> None:
+    """Report the paired differences, and write the problems that were gained and lost to the page."""
+    if page.exists() and not page.read_bytes().startswith(_PAGE_START[:80].encode()):
+        raise InputError(f"compare.py did not write {page}; move it away, or choose another --out_dir")
+    evaluations = _read(first), _read(second)
+    sets = _pair_up(*evaluations)
+
+    lines = [_title("a", first, evaluations[0]), _title("b", second, evaluations[1])]
+    if unshared := evaluations[0].keys() ^ evaluations[1].keys():
+        lines.append(f"note: only one of them has {', '.join(sorted(unshared))}, which is left out")
+    lines += _differing_settings(sets)
+    groups = dict(sets)
+    if len(sets) > 1:
+        groups["all together"] = [pair for pairs in sets.values() for pair in pairs]
+    rows = [["set", "problems", "a", "b", "b - a", "95% interval", "gained", "lost", "graded by"]]
+    rows += [[name, *_cells(pairs)] for name, pairs in groups.items()]
+    lines += ["", aligned(rows), ""]
+    lines += [f"{name}: {_conclusion(pairs)}" for name, pairs in groups.items()]
+    summary = "\n".join(lines)
+    report(summary)
+
+    page.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(page) as partial:
+        partial.write_text(_page(summary, sets), encoding="utf-8", errors="backslashreplace")
+    report(f"\nthe problems that were gained and lost: {page}")
+
+
+def _read(path: Path) -> Responses:
+    """The graded sets of a run's folder, a file of scores, or a file of responses."""
+    file = path
+    if path.is_dir():
+        file = path / LAST_EVAL
+    elif path.suffix != ".jsonl":
+        file = responses_path(path)
+    if not file.is_file():
+        raise InputError(f"{path} cannot be compared without its responses, {file}; eval.py writes them")
+    responses = read_responses(file)
+    graded = {name: records for name, records in responses.items() if all("correct" in record for record in records)}
+    if not graded:
+        raise InputError(f"{file} holds no verdicts; grade it with eval.py --rescore")
+    return graded
+
+
+def _pair_up(first: Responses, second: Responses) -> dict[str, list[_Pair]]:
+    sets = {}
+    for name in filter(second.__contains__, first):
+        problems = [
+            sorted(by_problem(side[name]), key=lambda records: records[0]["problem"]) for side in (first, second)
+        ]
+        counts = [len(side) for side in problems]
+        if counts[0] != counts[1]:
+            raise InputError(f"these evaluations are of other problems: {name} has {counts[0]} and {counts[1]}")
+        sets[name] = list(map(_Pair, *problems))
+        for (a, *_), (b, *_) in sets[name]:
+            if not _same_problem(a, b):
+                raise InputError(
+                    f"these evaluations are of other problems: in {name}, {a['source']} and {b['source']} "
+                    "differ in their question or gold"
+                )
+    if not sets:
+        raise InputError(f"these evaluations are of other problems: one has {list(first)}, the other {list(second)}")
+    return sets
+
+
+def _same_problem(a: Record, b: Record) -> bool:
+    """Two of three must agree, since another instruction changes the question, and a better reading the gold."""
+    same_row = bool(a.get("row")) and a["row"] == b.get("row")
+    return sum([same_row, a["question"] == b["question"], str(a["gold"]) == str(b["gold"])]) >= 2
+
+
+def _share(records: list[Record]) -> float:
+    return fmean(record["correct"] for record in records)
+
+
+def _shares(pairs: list[_Pair]) -> tuple[list[float], list[float]]:
+    return [_share(pair.first) for pair in pairs], [_share(pair.second) for pair in pairs]
+
+
+def _title(letter: str, path: Path, responses: Responses) -> str:
+    record = next(iter(responses.values()))[0]
+    title = f"{letter}: {path}"
+    if record.get("model"):
+        title += f", of {record['model']}"
+    if record.get("step") is not None:
+        title += f" at step {record['step']}"
+    return title
+
+
+def _differing_settings(sets: dict[str, list[_Pair]]) -> list[str]:
+    pair = next(iter(sets.values()))[0]
+    a, b = (records[0].get("settings", {}) for records in pair)
+    return [
+        f"note: --{name} is {a[name]!r} in a, and {b[name]!r} in b" for name in a if b.get(name, a[name]) != a[name]
+    ]
+
+
+def _cells(pairs: list[_Pair]) -> list[str]:
+    first, second = _shares(pairs)
+    mean, half_width = paired_difference(first, second)
+    low = max(-1.0, mean - half_width)  # one problem has no half-width, and gets the whole range
+    high = min(1.0, mean + half_width)
+    graders = []
+    for side in zip(*pairs, strict=True):
+        graders.append(", ".join(sorted({record.get("grader", "?") for records in side for record in records})))
+    return [
+        str(len(pairs)),
+        f"{fmean(first):.1%}",
+        f"{fmean(second):.1%}",
+        f"{100 * mean:+.1f}",
+        f"{100 * low:+.1f} to {100 * high:+.1f}",
+        str(sum(pair.change > 0 for pair in pairs)),
+        str(sum(pair.change < 0 for pair in pairs)),
+        graders[0] if graders[0] == graders[1] else f"{graders[0]} in a, but {graders[1]} in b",
+    ]
+
+
+def _conclusion(pairs: list[_Pair]) -> str:
+    mean, half_width = paired_difference(*_shares(pairs))
+    if abs(mean) > half_width:
+        return f"b is {'better' if mean > 0 else 'worse'}, and the interval excludes 0"
+    if len(pairs) == 1:
+        return "one problem is too small a set to show a difference"
+    if math.isclose(mean, 0, abs_tol=1e-9):
+        return f"no difference, but the set is too small to show one of under {100 * half_width:.1f} points"
+    # The half-width falls as 1/√n. That many problems would show such a difference half of the time.
+    needed = len(pairs) * (half_width / mean) ** 2
+    return (
+        f"too small to show a difference of {100 * abs(mean):.1f} points, "
+        f"which takes about {math.ceil(needed):,} problems or more"
+    )
+
+
+def _page(summary: str, sets: dict[str, list[_Pair]]) -> str:
+    parts = [_PAGE_START, _verbatim(summary)]
+    for name, pairs in sets.items():
+        gained = sorted((pair for pair in pairs if pair.change > 0), key=lambda pair: -pair.change)
+        lost = sorted((pair for pair in pairs if pair.change < 0), key=lambda pair: pair.change)
+        for title, changed in (("gained", gained), ("lost", lost)):
+            parts.append(f"<h2>{html.escape(name)}: {len(changed)} {title}</h2>")
+            parts += map(_problem_html, changed)
+    return "\n".join(parts)
+
+
+def _problem_html(pair: _Pair) -> str:
+    """The question above a right answer of the better side, and a wrong one of the other."""
+    cells = []
+    for letter, records, is_better in (("a", pair.first, pair.change < 0), ("b", pair.second, pair.change > 0)):
+        shown = next(record for record in records if record["correct"] == is_better)
+        verdict = "right" if is_better else "wrong"
+        if not shown["finished"]:
+            verdict += " and truncated"
+        right = sum(record["correct"] for record in records)
+        heading = f"{letter}: {right} of {len(records)} right. This one is {verdict}."
+        cells.append(f"<td><b>{heading}</b>{_verbatim(shown['response'])}</td>")
+    problem = pair.first[0]
+    question = _verbatim(f"{problem['question']}\n\nGold: {problem['gold']}")
+    return f"<h3>{html.escape(str(problem['source']))}</h3>{question}<table><tr>{''.join(cells)}</tr></table>"
+
+
+def _verbatim(text: str) -> str:
+    return f"<pre>{html.escape(text)}</pre>"
