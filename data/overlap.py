@@ -23,11 +23,9 @@ def find_twins(train: list[Problem], tests: dict[str, list[Problem]], instructio
     """For each test set, those of its problems that are also in `train`. `instruction` is the one that was added."""
     if not tests:
         return {}
-    instructions = [INSTRUCTION, instruction]
+    instructions = {INSTRUCTION.lower(), *instruction.lower().split("\n")}
     for problems in (train, *tests.values()):
-        instructions += _shared_paragraphs(problems)
-    # The longest go first, since one may hold another.
-    instructions = sorted(set(instructions) - {""}, key=lambda text: (-len(text), text))
+        instructions |= _shared_lines(problems)
     bare_tests = {name: [_bare(problem, instructions) for problem in problems] for name, problems in tests.items()}
 
     # Normalising is slow, and two texts can agree only if they have the same ASCII letters and digits.
@@ -51,25 +49,18 @@ def find_twins(train: list[Problem], tests: dict[str, list[Problem]], instructio
     return twins
 
 
-def _shared_paragraphs(problems: list[Problem]) -> list[str]:
-    """A first or last paragraph that a whole set shares is an instruction, whatever its words."""
-    if len(problems) < 2 or "\n\n" not in problems[0].question:
-        return []
-    first, *_, last = problems[0].question.split("\n\n")
-    shared = []
-    if all(problem.question.startswith(first + "\n\n") for problem in problems):
-        shared.append(first + "\n\n")
-    if all(problem.question.endswith("\n\n" + last) for problem in problems):
-        shared.append("\n\n" + last)
-    return shared
+def _shared_lines(problems: list[Problem]) -> set[str]:
+    """A line that all problems of a set have is an instruction, whatever its words."""
+    if len(problems) < 2:
+        return set()
+    lines = set(problems[0].question.split("\n")) & set(problems[-1].question.split("\n"))
+    return {line.lower() for line in lines if all(line in problem.question for problem in problems)}
 
 
-def _bare(problem: Problem, instructions: list[str]) -> str:
-    """The question in lower case, without these instructions or any sentence that asks for a format."""
-    text = problem.question
-    for instruction in instructions:
-        text = text.removeprefix(instruction).removesuffix(instruction)
-    text = (text or problem.question).lower()
+def _bare(problem: Problem, instructions: set[str]) -> str:
+    """The question in lower case, without these lines or any sentence that asks for a format."""
+    whole = problem.question.lower()
+    text = "\n".join([line for line in whole.split("\n") if line not in instructions]) or whole
     for opening in _USUAL_OPENINGS:
         text = text.replace(opening + " step by step", "\n")
     if not asks_format(text):

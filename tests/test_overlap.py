@@ -40,7 +40,7 @@ def test_an_instruction_in_any_words_is_ignored(load):
     test = load([{"question": q, "answer": 1} for q in ("Why?", "How?")], instruction="Be brief.")
     assert find_twins(load([verl_row("How?", "1")]), {"test": test}) == {"test": {1: [0]}}
     assert find_twins(load([verl_row("How?", "1")]), {"test": test[1:]}, "Be brief.") == {"test": {0: [0]}}
-    opened = load([{"question": f"You are a tutor.\n\n{q}", "answer": 1} for q in ("how?", "Who?")])
+    opened = load([{"question": f"You are a tutor.\n{q}\nThink hard.", "answer": 1} for q in ("how?", "Who?")])
     assert find_twins(opened, {"test": test}) == {"test": {1: [0]}}
 
 
