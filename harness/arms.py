@@ -59,7 +59,7 @@ Arms = dict[str, list[StoredRun]]
 
 def find_runs(pattern: str, earlier_arms: list[str]) -> list[StoredRun]:
     """The runs in a folder or a glob. The arms of an earlier report come first, then those with less BiCC and RCC."""
-    runs = []
+    runs: list[StoredRun] = []
     for match in [pattern] if Path(pattern).is_dir() else sorted(glob.glob(pattern)):
         runs += map(StoredRun.read, _runs_in(Path(match)))
     if not runs:

@@ -1,7 +1,6 @@
 """Two saved evaluations, compared problem by problem."""
 
 import html
-import math
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -159,16 +158,9 @@ def _conclusion(pairs: list[_Pair]) -> str:
     mean, half_width = paired_difference(*_shares(pairs))
     if abs(mean) > half_width:
         return f"b is {'better' if mean > 0 else 'worse'}, and the interval excludes 0"
-    if len(pairs) == 1:
-        return "one problem is too small a set to show a difference"
-    if math.isclose(mean, 0, abs_tol=1e-9):
-        return f"no difference, but the set is too small to show one of under {100 * half_width:.1f} points"
-    # The half-width falls as 1/√n. That many problems would show such a difference half of the time.
-    needed = len(pairs) * (half_width / mean) ** 2
-    return (
-        f"too small to show a difference of {100 * abs(mean):.1f} points, "
-        f"which takes about {math.ceil(needed):,} problems or more"
-    )
+    if round(100 * mean, 1) == 0:
+        return "no difference shows, but the set is too small to rule out one within the interval"
+    return f"too small to show a difference of {100 * abs(mean):.1f} points, since the interval includes 0"
 
 
 def _page(summary: str, sets: dict[str, list[_Pair]]) -> str:

@@ -79,6 +79,7 @@ class Grader:
             raise InputError(
                 f"--scored_by must be a function of --reward ({', '.join(self._names)}), not {scored_by!r}"
             )
+        # Only these functions can know whether an answer is right.
         self._checkers = [i for i, function in enumerate(self._functions) if function and _reads_problem(function)]
 
         self.state = SimpleNamespace(global_step=1, max_steps=1)  # what a TRL reward gets as trainer_state
@@ -144,12 +145,11 @@ class Grader:
         if benchmark in NAMED and problem.answer:
             return None
         # A sum's first function may be a format reward, which would count every tidy answer as right.
-        if self._checkers:
-            applying = [i for i in self._checkers if results[i]]
-            return (applying or self._checkers)[0]
-        if len(self._terms) > 1 and problem.answer:
+        if len(results) > 1 and not self._checkers and problem.answer:
             return None
-        return 0
+        candidates = self._checkers or range(len(results))
+        applying = [i for i in candidates if results[i]]
+        return (applying or candidates)[0]
 
     def _call_all(self, problems: list[Problem], answers: list[Answer]) -> list[list[_Result]]:
         """What each function says of each answer: (answers, functions). In TRL's signature, that is one call."""

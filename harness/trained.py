@@ -41,7 +41,8 @@ class Trained:
         if folder.is_dir():
             is_checkpoint = folder.parent.name == "checkpoints"
             self.run = run_settings(folder.parent.parent if is_checkpoint else folder.parent)
-            self.step = read_mark(folder).get("step", self.run.get("max_steps"))
+            last_step = self.run.get("max_steps") if folder.name == "model" else None  # for an export without a mark
+            self.step = read_mark(folder).get("step", last_step)
             with suppress(OSError, ValueError, KeyError, TypeError):  # loading names a damaged checkpoint's fault
                 self.step = json.loads((folder / "manifest.json").read_bytes())["step"]
 
@@ -75,7 +76,7 @@ class Trained:
         """A reward is told how far training had come, and gets completions in the format that it got then."""
         if not self.run:
             return
-        grader.state.global_step = self.step
+        grader.state.global_step = self.run["max_steps"] if self.step is None else self.step
         grader.state.max_steps = self.run["max_steps"]
         if not self.run["reward"]:
             return
