@@ -9,7 +9,6 @@ Repeating a command resumes its run.
 """
 
 import math
-import os
 import time
 from collections.abc import Sequence
 
@@ -22,7 +21,7 @@ import update
 from bicc import OBJECTIVES, Algo, Form, Place
 from data.problems import INSTRUCTION, pick
 from engine.memory import out_of_memory_advice
-from engine.ranks import Device, Dtype, Ranks, Report
+from engine.ranks import Device, Dtype
 from harness.custom_rewards import RewardError
 from harness.dry_run import preflight
 from harness.loop import Loop
@@ -243,23 +242,20 @@ def _train(run: Run, settings: update.Settings) -> None:
     loop.export()
 
 
-def settings_from(argv: Sequence[str] | None, report: Report = lambda text: None) -> update.Settings:
+def settings_from(argv: Sequence[str] | None) -> update.Settings:
     """The defaults above, under the built-in task's settings, the presets and the flags."""
     defaults = configurator.defaults(globals())
     chosen = configurator.parse(globals(), argv)
-    task = {}
     if (defaults | chosen)["data"] == "arithmetic":
-        task = {name: value for name, value in configurator.built_in_task().items() if name not in chosen}
-    settings = update.Settings(**defaults | task | chosen)
+        defaults |= configurator.built_in_task()
+    settings = update.Settings(**defaults | chosen)
     check_settings(settings)
-    if task:
-        report("the built-in task sets " + " ".join(f"--{name}={value}" for name, value in task.items()))
     return settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with configurator.short_errors(configurator.InputError, MemoryError, RewardError):
-        settings = settings_from(argv, Ranks(rank=int(os.environ.get("RANK", 0))).say)
+        settings = settings_from(argv)
         if settings.dry_run:
             return preflight(settings)
         with configurator.applied(globals(), vars(settings)), open_run(settings) as run:

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
+from importlib.machinery import ModuleSpec
 from os.path import commonpath
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ VERSION = "0.2.0"
 ROOT = Path(__file__).resolve().parent.parent
 
 _PYTHON = Path(sysconfig.get_path("stdlib")).resolve()
+_LIBRARIES = ("torch", "transformers")  # too large to follow, even where they are installed from a checkout
 _PACKAGE = "bicc_rcc."  # begins our imports in the installed package, and not in a checkout
 _SCRIPT = "script/"
 _REWARD = "reward/"
@@ -51,7 +53,7 @@ def program_code() -> Code:
         name = path.relative_to(ROOT).as_posix() if path.is_relative_to(ROOT) else _SCRIPT + path.name
         code[name] = source
     script = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()  # a notebook has none
-    if script.is_file() and _is_local(script):
+    if _is_local(script):
         code |= _users_code(_SCRIPT, [script], code)
     return code
 
@@ -126,34 +128,44 @@ def _with_imports(entries: list[Path], known: Collection[Path]) -> dict[Path, So
         checksum, imports = _parse(contents, path.suffix, has_flags=path == ROOT / "train.py")
         sources[path] = Source(path, contents, checksum)
         for name in imports:
-            waiting += filter(_is_local, _files_of(name, path))
+            waiting += [file for file in _files_of(name, path) if _is_local(file)]
     return sources
 
 
 def _files_of(name: str, importer: Path) -> Iterator[Path]:
-    """The files that importing a dotted name would run. Nothing is imported."""
+    """The files that importing a dotted name may run. Nothing is imported."""
     parts = name.lstrip(".").split(".")
-    level = len(name) - len(name.lstrip("."))
-    folders = list(importer.parents[level - 1 : level]) if level else []
-    if not level:
-        with suppress(ValueError):  # __main__, for one, may have no spec
-            spec = importlib.util.find_spec(parts.pop(0))
-            if spec and spec.has_location and spec.origin:
-                yield Path(spec.origin).resolve()
-            if spec:
-                folders = [Path(folder).resolve() for folder in spec.submodule_search_locations or []]
-    for folder in filter(_is_local, folders):
+    dots = len(name) - len(name.lstrip("."))
+    if dots:
+        folders = list(importer.parents[dots - 1 : dots])
+    elif spec := _find_spec(parts.pop(0)):
+        folders = [Path(folder).resolve() for folder in spec.submodule_search_locations or []]
+        if spec.has_location and spec.origin:
+            yield Path(spec.origin).resolve()
+    else:
+        return
+    for folder in folders:
+        yield folder / "__init__.py"
         for part in parts:
+            yield folder / f"{part}.py"
+            yield folder / part / "__init__.py"
             folder = folder / part
-            yield from filter(Path.is_file, [folder / "__init__.py", folder.with_name(f"{part}.py")])
+
+
+def _find_spec(top_level: str) -> ModuleSpec | None:
+    if top_level in _LIBRARIES:
+        return None
+    with suppress(ValueError):  # __main__, for one, may have no spec
+        return importlib.util.find_spec(top_level)
+    return None
 
 
 def _is_local(path: Path) -> bool:
-    """False for Python itself, and for installed packages and commands, apart from our own package."""
+    """Whether this is a file of ours or of the user's, and not of Python, an installed package or its command."""
     parts = path.relative_to(ROOT).parts if path.is_relative_to(ROOT) else path.parts
     is_installed = "site-packages" in parts or "dist-packages" in parts
     is_command = path.parent.name == "bin" and path.name in ("bicc-rcc", "pytest")
-    return not (is_installed or is_command or path.is_relative_to(_PYTHON))
+    return not (is_installed or is_command or path.is_relative_to(_PYTHON)) and path.is_file()
 
 
 # What a file says

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from configurator import InputError, Settings
+from configurator import InputError, Settings, built_in_task
 from engine.chat import Chat
 from engine.ranks import Ranks, Report
 from harness import checkpoint, code, exports
@@ -57,6 +57,9 @@ class Start:
 
 def find_start(settings: Settings, folder: RunFolder, ranks: Ranks, report: Report) -> Start:
     """All ranks call this. The cheap checks come first, and nothing is written but the lock."""
+    if settings.data == "arithmetic":
+        report("the built-in task, with " + " ".join(_flag(name, getattr(settings, name)) for name in built_in_task()))
+
     # 1. The code, the reward and the data.
     program = code.program_code()
     stored = ranks.first(folder.read)

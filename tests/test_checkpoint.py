@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny import ROOT, flags, log, relative_error, saved, weights, write_model
 
+import rollout
 import train
 from harness.runfolder import RunFolder
 
@@ -52,14 +54,42 @@ def assert_identical(out, expected):
     assert log(out) == log(expected) and log(out, "samples") == log(expected, "samples")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_the_same_command_finishes_bit_for_bit(tiny, tmp_path, unbroken, stopped, number):
-    stopped(number)
+def test_a_signal_saves_and_the_same_command_finishes_bit_for_bit(tiny, tmp_path, unbroken, stopped):
+    stopped(signal.SIGINT)
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "reward": 9}\n{"step": 5, "rew')
     train.main(flags(tiny, tmp_path, **RUN))
     assert_identical(tmp_path, unbroken)
     assert steps(tmp_path) == [4, 6]
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_signal_ends_an_evaluation_which_a_resume_then_makes(tiny, tmp_path, unbroken, monkeypatch, step):
+    plain_score, plain_draw = train.Run.score, rollout.draw
+    draws = []
+
+    def draw_and_signal(*args):
+        draws.append(None)
+        signal.raise_signal(signal.SIGTERM)
+        return plain_draw(*args)
+
+    def score(run, now, model, prompts):
+        if now == step:
+            patch.setattr(rollout, "draw", draw_and_signal)
+        try:
+            return plain_score(run, now, model, prompts)
+        finally:  # as if the signal had come while the sampler was putting the model's own weights back
+            if now == step:
+                model.blocks[0].down.weight = torch.nn.Parameter(torch.zeros_like(model.blocks[0].down.weight))
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
+        patch.setattr(train.Run, "score", score)
+        train.main(flags(tiny, tmp_path, **RUN))
+    assert exit.value.code == 128 + signal.SIGTERM and len(draws) == 1
+    if step:
+        assert steps(tmp_path) == [2, 3] and "eval/arithmetic/pass@1" not in log(tmp_path)[-1]
+    train.main(flags(tiny, tmp_path, **RUN))
+    assert_identical(tmp_path, unbroken)
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "manifest"])
@@ -120,6 +150,27 @@ def test_a_finished_run_is_never_overwritten(tiny, tmp_path, unbroken, capsys):
         with pytest.raises(SystemExit, match=message):
             train.main(flags(tiny, unbroken, **RUN) + [f"--{name}={value}" for name, value in changes.items()])
     assert contents(unbroken) == before
+
+
+def test_a_finished_run_does_not_go_on_from_a_checkpoint_before_its_last_step(tiny, tmp_path):
+    train.main(flags(tiny, tmp_path, max_steps=1))
+    train.main(flags(tiny, tmp_path, max_steps=2, save_every=0))
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match="finished at step 2, and has no checkpoint of that step"):
+        train.main(flags(tiny, tmp_path, max_steps=3))
+    assert contents(tmp_path) == before
+    (tmp_path / "summary.json").unlink()
+    train.main(flags(tiny, tmp_path, max_steps=3))
+    assert [row["step"] for row in log(tmp_path)] == [1, 2, 3]
+
+
+def test_a_refusal_gives_the_flags_that_go_on(tiny, unbroken, capsys):
+    argv = flags(tiny, unbroken, **RUN, bicc=False, clip_low=0.1, instruction="Be brief.", rcc_cov="step")
+    with pytest.raises(SystemExit) as refusal:
+        train.main(argv)
+    advice = str(refusal.value).partition("goes on with ")[2].partition(". For a new one")[0]
+    train.main(argv + shlex.split(advice))
+    assert "finished" in capsys.readouterr().out and "--clip_low=auto" in advice
 
 
 def test_without_checkpoints_a_finished_run_cannot_go_on(tiny, tmp_path):

@@ -145,12 +145,14 @@ def test_all_that_a_reward_imports_from_its_own_project_counts(go, out, tmp_path
         "beside.py": "",
         "judge_keys.py": "KEY = 'secret'\n",
         "judge_kit/__init__.py": "",
-        "judge_kit/late.py": "from .deep import value\n",
+        "judge_kit/late.py": "from .deep import value\nfrom .inner.leaf import y\n",
         "judge_kit/deep.py": "value = 1\n",
+        "judge_kit/inner/__init__.py": "x = 1\n",
+        "judge_kit/inner/leaf.py": "from . import x as y\n",
         "unused.py": "",
     }
     for name, text in files.items():
-        (tmp_path / "mine" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "mine" / name).write_text(text)
     (tmp_path / "mine/judge_keys.py").chmod(0o600)
     reward = f"{tmp_path}/mine/judge.py:f"

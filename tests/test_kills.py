@@ -1,10 +1,8 @@
-import signal
-import subprocess
+import os
 import sys
-import time
 
 import pytest
-from tiny import ROOT, flags, launcher, log
+from tiny import ROOT, flags, log, run
 
 from bench.kills import survives
 
@@ -16,17 +14,28 @@ def test_sigkills_change_nothing(tiny, tmp_path, monkeypatch):
     assert survives(argv, ["one rank, during a save", "torchrun alone"], tmp_path)
 
 
-def test_sigterm_to_torchrun_saves_on_all_ranks(tiny, tmp_path):
-    command = [*launcher(2), "train.py", *flags(tiny, tmp_path, max_steps=5000, save_every=0)]
-    process = subprocess.Popen(command, cwd=ROOT)
-    try:
-        for _ in range(1200):
-            if (tmp_path / "samples.jsonl").exists() and (tmp_path / "samples.jsonl").stat().st_size:
-                break
-            time.sleep(0.1)
-        process.send_signal(signal.SIGTERM)
-        process.wait(60)
-    finally:
-        process.kill()
-    files = {path.name for path in (tmp_path / f"checkpoints/step-{log(tmp_path)[-1]['step']:06d}").iterdir()}
-    assert files == {"manifest.json", "rank-0.safetensors", "rank-1.safetensors"}
+AN_ENDLESS_EVALUATION = """
+import os, signal, time, rollout, train
+
+def respond(model, chat, prompts, keys, samples, sampling, *rest, plain=rollout.respond):
+    if sampling.top_p < 1 and os.environ["RANK"] == "1":  # rank 0 samples its share, and then waits for this one
+        time.sleep(1)
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(600)
+    return plain(model, chat, prompts, keys, samples, sampling, *rest)
+
+rollout.respond = respond
+train.main()
+"""
+
+
+def test_sigterm_to_torchrun_during_an_evaluation_saves_on_all_ranks(tiny, tmp_path):
+    (tmp_path / "script.py").write_text(AN_ENDLESS_EVALUATION)
+    out = tmp_path / "out"
+    argv = flags(tiny, out, max_steps=5, save_every=0, eval_every=2, eval_at_start=False)
+    done = run(tmp_path / "script.py", *argv, ranks=2, check=False, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert "step 2 is saved" in done.stdout, done.stdout + done.stderr
+    assert {path.name for path in out.glob("checkpoints/step-000002/rank-*")} == {
+        f"rank-{n}.safetensors" for n in (0, 1)
+    }
+    assert [row["step"] for row in log(out)] == [1, 2] and "eval/arithmetic/pass@1" not in log(out)[-1]

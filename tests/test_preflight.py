@@ -8,11 +8,11 @@ import pytest
 from mock_hub import hub  # noqa: F401
 from test_checkpoint import contents
 from test_pretrained import PHI
-from tiny import CPU, flags, log, write_model
+from tiny import CPU, flags, log, settings, write_model
 
 import train
 from harness.dry_run import memory_plan
-from harness.settings import train_defaults
+from harness.estimate import Plan
 
 
 @pytest.fixture
@@ -60,10 +60,27 @@ def test_a_dry_run_fails_where_the_run_would_and_still_estimates(no_weights, dat
         assert ("answers at once" in output) == dry_run and "passed" not in output
 
 
+def test_a_dry_run_spells_out_control_characters(no_weights, tmp_path, capsys):
+    data = tmp_path / "d\x1b[2J.jsonl"
+    data.write_text(json.dumps({"question": "a\x1b]0;title\x07\r\x9b\u202e\tb\né", "answer": "1\x1b"}))
+    train.main(flags(no_weights, tmp_path / "out", data=data, dry_run=True))
+    output = capsys.readouterr().out
+    assert "a\\x1b]0;title\\x07\\r\\x9b\\u202e\tb\né" in output
+    assert all(char.isprintable() or char in "\t\n" for char in output)
+
+
+def test_a_dry_run_says_what_to_ask_a_scheduler_for(no_weights, data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setattr(Plan, "host_gb", lambda plan: 10 * plan.ranks + 0.5)
+    train.main(flags(no_weights, tmp_path / "out", data=data, dry_run=True, device="cuda"))
+    output = capsys.readouterr().out
+    assert "--mem=41G" in output and "--signal=" in output and "80.5\n" in output
+
+
 def test_the_estimate_is_for_the_window_and_the_layers_that_the_runs_length_chooses(tmp_path):
     def plan(name, **fields):
         folder = write_model(tmp_path / name, **fields)
-        return memory_plan(train_defaults() | {"max_new_tokens": 100}, folder, CPU, 1, 20)
+        return memory_plan(settings(max_new_tokens=100), folder, CPU, 1, 20)
 
     assert plan("longrope", **PHI).config.window >= 120
     assert plan("sliding", model_type="phi3", sliding_window=50).rough
@@ -109,7 +126,9 @@ def test_a_share_that_the_window_caps_is_named_at_the_start(tmp_path, capsys, wi
     assert ("caps --context_share=0.4: contexts get at most 20%" in capsys.readouterr().out) == capped
 
 
-@pytest.mark.parametrize("name", ["eval_samples", "updates_per_rollout", "group_size", "prompts_per_step"])
+@pytest.mark.parametrize(
+    "name", ["eval_samples", "updates_per_rollout", "group_size", "prompts_per_step", "dapo_rounds"]
+)
 def test_a_billion_is_refused(tmp_path, name):
     with pytest.raises(SystemExit, match=f"--{name} must be"):
         train.main(flags("never-read", tmp_path, **{name: 10**9}))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from unittest.mock import Mock
 
@@ -50,12 +51,56 @@ def test_the_best_step_is_kept_named_and_scored_as_in_training(tiny, out, tmp_pa
     assert "--max_new_tokens=12; --as_trained" in capsys.readouterr().out
 
 
-def test_among_equal_scores_the_earliest_step_is_best_and_has_its_adapter(tiny, tmp_path, monkeypatch, capsys):
-    scores = [0.25, 0.5, 0.5, 0.25]
-    monkeypatch.setattr(
-        "_internal.scoring.score_sets", lambda step, *_: {"step": step, "eval/validation/pass@1": scores[step]}
-    )
-    monkeypatch.setattr("_internal.summary._score_lines", lambda *_: [])
+@pytest.fixture
+def scripted(monkeypatch):
+    """Validation scores by (eval_temperature, step). Each evaluation is noted, with the weights that it scored."""
+    scores, seen = {}, []
+
+    def score(run, step, model, prompts):
+        seen.append((step, model.head.weight.detach().clone()))
+        value = scores[run.settings.eval_temperature][step]
+        if isinstance(value, Exception):
+            raise value
+        return {"step": step} | {f"eval/validation/{name}": value for name in ("pass@1", "cut", "right_if_finished")}
+
+    monkeypatch.setattr(train.Run, "score", score)
+    return scores, seen
+
+
+def best_of(out):
+    mark = json.loads((out / "best/run.json").read_text())
+    return mark["step"], mark["pass@1"]
+
+
+@pytest.mark.parametrize("again, expected", [(0.2, (3, 0.3)), (0.4, (1, 0.4))])
+def test_the_best_step_is_scored_again_when_the_sampling_changes(tiny, tmp_path, scripted, capsys, again, expected):
+    scores, seen = scripted
+    scores |= {0.6: [0.1, 0.9, 0.5], 1.0: [None, again, None, 0.3, 0.1]}
+    train.main(flags(tiny, tmp_path, **BEST | dict(max_steps=2)))
+    for steps in (3, 4):
+        train.main(flags(tiny, tmp_path, **BEST | dict(max_steps=steps, eval_temperature=1.0)))
+    assert [step for step, _ in seen] == [0, 1, 2, 1, 3, 4] and torch.equal(seen[1][1], seen[3][1])
+    assert best_of(tmp_path) == expected and "higher score" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_the_best_step_is_never_one_that_a_resume_dropped(tiny, tmp_path, scripted, lost):
+    scores, _ = scripted
+    options = BEST | dict(max_steps=4, save_every=2)
+    scores[0.6] = [0.1, 0.1, 0.2, 0.9, RuntimeError("a crash")]
+    with pytest.raises(RuntimeError):
+        train.main(flags(tiny, tmp_path, **options | dict(max_steps=5, save_every=5)))
+    if lost:
+        shutil.rmtree(tmp_path / "checkpoints/step-000003")
+    scores[0.6] = [None, None, 0.2, 0.15, 0.1]
+    train.main(flags(tiny, tmp_path, **options | dict(lr=0.001, change_lr=True)))
+    logged = [row["eval/validation/pass@1"] for row in log(tmp_path)]
+    assert best_of(tmp_path) == (logged.index(max(logged)), max(logged)) == ((2, 0.2) if lost else (3, 0.9))
+
+
+def test_among_equal_scores_the_earliest_step_is_best_and_has_its_adapter(tiny, tmp_path, scripted, capsys):
+    scores, _ = scripted
+    scores[0.6] = [0.25, 0.5, 0.5, 0.25]
     for name, steps in (("long", 3), ("short", 1)):
         train.main(flags(tiny, tmp_path / name, **BEST | dict(max_steps=steps, lora_rank=2)))
     assert json.loads((tmp_path / "long/summary.json").read_text()) == {"step": 3, "best_step": 1}
@@ -84,7 +129,7 @@ def test_a_users_lone_file_is_not_replaced(tiny, out, tmp_path, name):
 def test_the_logs_are_strict_json_whatever_they_are_given(tmp_path):
     with RunFolder(tmp_path) as folder:
         folder.claim()
-        folder.begin({"wandb_project": ""}, 0)
+        folder.begin({"run_id": "", "tensorboard": False, "wandb_project": ""}, 0)
         folder.log({"step": 1, "loss": math.nan}, [{"answers": [{"delta": -math.inf, "parts": {"x": (math.nan, 1)}}]}])
         folder.add_scores({"step": 1, "eval/a/length": math.inf})
     assert log(tmp_path) == [{"step": 1, "loss": None, "eval/a/length": None}]
@@ -146,11 +191,11 @@ def test_stop_strings_cut_the_same_draws(tiny, fixed_shapes):
         sample(model, [prompt.ids], [(0,)], 24, Sampling(70, {200}, fixed_shapes=fixed_shapes, stop_at=stop_at))[0]
         for stop_at in (None, chat.stop_at)
     )
-    for i, answer in enumerate(whole.answers):
-        end = next((n + 1 for n, token in enumerate(answer) if {*chat.decode([token])} & {*"ab\nE"}), None)
-        assert cut.answers[i] == answer[:end] and cut.finished[i] == (bool(end) or whole.finished[i])
-        assert torch.allclose(cut.logp[i], whole.logp[i][:end], atol=1e-4)
-    assert cut.answers != whole.answers
+    for long, short in zip(whole, cut, strict=True):
+        end = next((n + 1 for n, token in enumerate(long.tokens) if {*chat.decode([token])} & {*"ab\nE"}), None)
+        assert short.tokens == long.tokens[:end] and short.truncated == (long.truncated and not end)
+        assert torch.allclose(short.sampler_logp, long.sampler_logp[:end], atol=1e-4)
+    assert [answer.tokens for answer in cut] != [answer.tokens for answer in whole]
     chat = Chat(tiny, stop=r"\n\nQ:||\nuser")
     ids = chat.encode("x" * 99 + "\n\nQ: next")
     assert chat.stop_at(ids) == 103 and chat.response(prompt, ids) == "x" * 99 and chat.stops[1] == "\nuser"
@@ -221,6 +266,19 @@ def test_going_on_keeps_a_users_files(tiny, out, tmp_path, linked):
     train.main(flags(tiny, out, **BEST | dict(max_steps=6, keep_checkpoints=1)))
     assert [path.read_text() for path in mine] == ["mine"] * 4 and weights(out) != before
     assert (out / "model").is_symlink() == linked and not (out / "checkpoints/step-000002").exists()
+
+
+def test_every_file_has_the_umasks_mode_and_a_users_keeps_its_own(tiny, tmp_path):
+    mine = tmp_path / "model/notes.txt"
+    before = os.umask(0o027)
+    try:
+        train.main(flags(tiny, tmp_path, max_steps=1, lora_rank=2))
+        mine.touch(0o600)
+        train.main(flags(tiny, tmp_path, max_steps=2, lora_rank=2))
+    finally:
+        os.umask(before)
+    modes = {path: path.stat().st_mode & 0o777 for path in contents(tmp_path)}
+    assert modes.pop(mine) == 0o600 and set(modes.values()) == {0o640}
 
 
 def test_a_kill_between_two_renames_loses_no_file(tmp_path):

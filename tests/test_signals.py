@@ -5,12 +5,15 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
 from tiny import ROOT, flags, log
 
-from engine.ranks import stop_requests
+from harness import signals
+from harness.checkpoint import find_newest
+from harness.signals import stop_requests
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 # Takes its standard input as its terminal, ignores SIGHUP as nohup does, and then becomes the command.
@@ -23,23 +26,24 @@ os.execv(sys.argv[1], sys.argv[1:])
 TRAIN_UNTIL_A_SIGNAL = """
 import os, signal, sys, train
 
-def save(run, step, plain_save=train.Loop.save):
+def save(loop, step, plain_save=train.Loop.save):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    run.ranks.say("waiting for a signal")
+    loop.run.ranks.say("waiting for a signal")
     os.read(reader, 1)
     print("to a terminal that is gone", flush=True)
     print("to a terminal that is gone", file=sys.stderr, flush=True)
-    plain_save(run, step)
+    plain_save(loop, step)
 
 train.Loop.save = save
 train.main()
 """
 AN_ENDLESS_STEP = """
-import time, ranks
+import time
+from harness.signals import stop_requests
 
-with ranks.stop_requests():
+with stop_requests():
     print("waiting for a signal", flush=True)
     while True:
         time.sleep(0.1)
@@ -77,8 +81,7 @@ def test_a_torchrun_job_under_nohup_saves_when_its_terminal_closes(tiny, tmp_pat
         read_until(terminal, "waiting for a signal")
         terminal.close()
         torchrun.wait(200)
-    saved = sorted(path.name for path in (out / "checkpoints/step-000001").iterdir())
-    assert saved == ["manifest.json", "rank-0.safetensors"]
+    assert find_newest(out / "checkpoints", pytest.fail)[0] == 1
     assert [row["step"] for row in log(out)] == [1]
 
 
@@ -87,9 +90,21 @@ def test_a_second_ctrl_c_under_torchrun_does_not_wait_for_the_step(tmp_path):
     with on_a_terminal(*TORCHRUN, tmp_path / "script.py") as (torchrun, terminal):
         read_until(terminal, "waiting for a signal")
         terminal.write(b"\x03")
-        read_until(terminal, "stopping after this step")
+        read_until(terminal, "saving and stopping")
         terminal.write(b"\x03")
         read_until(terminal, "KeyboardInterrupt")
+
+
+def test_output_is_discarded_once_its_pipe_has_closed_though_no_signal_comes():
+    reader, writer = os.pipe()
+    watcher = threading.Thread(target=signals._discard_if_unread, args=(writer, True))
+    watcher.start()
+    os.write(writer, b"read")
+    assert os.read(reader, 9) == b"read"
+    os.close(reader)
+    watcher.join()
+    assert os.write(writer, b"discarded") == 9
+    os.close(writer)
 
 
 def test_without_torchrun_only_ctrl_c_is_a_second_ctrl_c():

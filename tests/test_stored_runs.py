@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 import eval as evaluation
 import train
 from engine.chat import Chat
-from harness.run import Run
+from harness import resume
 from harness.settings import train_defaults
 from pretrained.loading import read_config
 
@@ -48,10 +48,7 @@ def edited_config(out):
 def as_released(config):
     for name in ("model_record", "data_record", "text_completions", "working_dir", "keep_stop", "transformers_layers"):
         del config[name]
-
-
-def reasons(config):
-    return [change["why"] for change in config["changes"]]
+    del config["version"], config["code"], config["code_copy"]
 
 
 def test_a_run_that_lacks_a_setting_had_its_default(tiny, go, tmp_path):
@@ -64,31 +61,17 @@ def test_a_run_that_lacks_a_setting_had_its_default(tiny, go, tmp_path):
     assert train_defaults() == {name: getattr(train, name) for name in train_defaults()}
 
 
-def test_a_program_may_leave_newer_settings_out(tiny, data, tmp_path):
-    settings = dict(model=str(tiny), data=str(data), out_dir=str(tmp_path / "out"), instruction="")
-    with Run(settings) as run:
-        assert run.prepare({}) and len(run.problems) == 6
-
-
-def test_an_edit_to_an_internal_file_is_named(tiny, go, tmp_path, capsys):
-    go(1, tiny)
-    with edited_config(tmp_path / "out") as config:
-        config["source_crc32"]["_internal/resume.py"] += 1
-    go(1, tiny)
-    assert "other source code in _internal/resume.py\n" in capsys.readouterr().out
-
-
-def test_a_changed_reader_is_told_from_a_changed_file(tiny, go, data, monkeypatch, capsys):
-    go(1, tiny)
-    plain = Chat._render
-    monkeypatch.setattr(Chat, "_render", lambda *args: plain(*args) + " ")
-    config = go(2, tiny)
-    assert reasons(config) == ["the same prompts get other token ids, since the code that makes them has changed"]
-    assert config["changes"][0]["after_step"] == 1 and reasons(config)[0] in capsys.readouterr().out
-    assert go(3, tiny)["changes"] == config["changes"]
-    data.write_text(data.read_text() + "7?,7\n")
-    with pytest.raises(SystemExit, match="--data has other contents"):
-        go(4, tiny)
+def test_a_changed_reading_of_the_model_is_told_from_a_changed_file(tiny, go, tmp_path, monkeypatch, capsys):
+    source = shutil.copytree(tiny, tmp_path / "m")
+    go(1, source)
+    plain = resume.describe_config
+    monkeypatch.setattr(resume, "describe_config", lambda folder: plain(folder) | {"newly read": 1})
+    [change] = go(2, source)["changes"]
+    assert change["after_step"] == 1 and "now read differently" in change["why"] in capsys.readouterr().out
+    assert go(3, source)["changes"] == [change]
+    (source / "generation_config.json").unlink()
+    with pytest.raises(SystemExit, match="config or tokenizer has other contents"):
+        go(4, source)
 
 
 def test_a_released_run_goes_on_with_the_tokenizer_read_as_it_is(go, tmp_path):
@@ -97,25 +80,12 @@ def test_a_released_run_goes_on_with_the_tokenizer_read_as_it_is(go, tmp_path):
     go(1, source)
     tokenizer, described = AutoTokenizer.from_pretrained(source), asdict(read_config(source))
     described |= {"tied": None, "rope_freqs": [f"{x:.3g}" for x in described["rope_freqs"]]}
-    stop_ids = sorted({tokenizer.eos_token_id, *Chat(source).stop_ids})
+    stop_ids = sorted({tokenizer.eos_token_id, *Chat(source).eos_ids})
     parts = described, tokenizer.chat_template, sorted(tokenizer.get_vocab().items()), stop_ids
     with edited_config(tmp_path / "out") as config:
         as_released(config)
         config["model's config or tokenizer_crc32"] = zlib.crc32(json.dumps(parts).encode())
-    told = reasons(go(2, source))
-    assert any("no reward takes no part" in reason for reason in told)
-    added_a_token = len(tokenizer) != len(Chat(source).tokenizer)
-    assert any("no token added" in reason for reason in told) == added_a_token
-
-
-def test_a_first_release_run_is_told_that_special_tokens_are_now_text(tiny, go, data, tmp_path):
-    data.write_text("question,answer\nIs <|end|> a word?,1\n")
-    go(1, tiny)
-    with edited_config(tmp_path / "out") as config:
-        as_released(config)
-        del config["marks"], config["raw_prompts"], config["model's config or tokenizer_crc32"]
-    (tmp_path / "out/model/run.json").unlink()
-    assert any("special tokens" in reason for reason in reasons(go(2, tiny)))
+    assert [change["setting"] for change in go(2, source)["changes"]] == ["version", resume.DESCRIPTION]
 
 
 def with_a_comment_in_the_template(model):

@@ -8,11 +8,13 @@ import torch
 from tiny import ROOT, flags, log, oracle, run, saved, write_model
 
 import configurator
+import rollout
 import train
 import update
 from bicc import OPENING
-from engine.chat import Problem
+from engine.chat import Problem, Prompt
 from harness.grading import Grader
+from rollout import Answer, Group
 
 REWARDS = f"{ROOT}/tests/rewards.py"
 
@@ -84,10 +86,30 @@ def test_faults_in_the_data_are_reported(tiny, tmp_path, capsys):
     )
 
 
-def test_a_cut_answer_is_wrong_unless_a_custom_reward_says_otherwise():
+def reward_of(spec, text, problem, truncated=False):
+    answer = Answer([], text=text, plain_text=text, truncated=truncated)
+    Grader(spec).grade([Group(Prompt(problem, [], 0, 0), [answer])])
+    return answer.reward
+
+
+def test_a_truncated_answer_is_wrong_unless_a_custom_reward_says_otherwise():
     problem = Problem("q", "4")
-    assert [Grader().reward(r"\boxed{4}", finished, problem) for finished in (True, False)] == [1, 0]
-    assert Grader(f"{REWARDS}:constant").reward("", False, problem) == 0.2
+    assert [reward_of("", r"\boxed{4}", problem, truncated) for truncated in (False, True)] == [1, 0]
+    assert reward_of(f"{REWARDS}:constant", "", problem, truncated=True) == 0.2
+
+
+def test_dapo_draws_another_problem_for_each_group_that_is_not_mixed(tiny, tmp_path, monkeypatch):
+    plain, rounds = rollout.respond, []
+
+    def respond(model, chat, prompts, *rest):
+        rounds.append([prompt.problem.source for prompt in prompts])
+        return plain(model, chat, prompts, *rest)
+
+    monkeypatch.setattr(rollout, "respond", respond)
+    options = dict(algo="dapo", dapo_rounds=2, max_steps=1, max_new_tokens=2, sample_groups=4)
+    train.main(flags(tiny, tmp_path, reward=f"{REWARDS}:constant", **options))
+    assert len(rounds) == 3 and len({source for drawn in rounds for source in drawn}) == 12
+    assert [group["source"] for group in log(tmp_path, "samples")] == rounds[-1]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +136,7 @@ def test_a_cut_answer_is_wrong_unless_a_custom_reward_says_otherwise():
         (dict(max_prompt_tokens=3), "--max_prompt_tokens"),
         (dict(out_dir=ROOT / "train.py"), "--out_dir"),
         (dict(reward="nothing"), "file.py:function"),
-        (dict(reward="absent.py:f"), "no file absent.py"),
+        (dict(reward="absent.py:f"), "importing absent.py failed"),
         (dict(reward=f"{REWARDS}:absent"), "no function 'absent'"),
         (dict(reward=f"{REWARDS}:raises"), r"arithmetic-train:\d+ \('What is .*KeyError: 'absent'"),
         (dict(reward=f"{REWARDS}:returns_text"), "returned '1'"),
@@ -137,7 +159,9 @@ def test_an_unreachable_hub_gives_no_traceback(tmp_path):
     assert done.stderr.startswith("error: model") and "hub" in done.stderr and len(done.stderr) < 400
 
 
-@pytest.mark.parametrize("target, name, flag", [(train, "sample", "--cache_gb"), (update, "backward", "--micro_batch")])
+@pytest.mark.parametrize(
+    "target, name, flag", [(rollout, "sample", "--cache_gb"), (update, "backward", "--micro_batch")]
+)
 def test_running_out_of_memory_names_the_setting(tiny, tmp_path, monkeypatch, target, name, flag):
     monkeypatch.setattr(target, name, lambda *_: torch.empty(2**58))
     with pytest.raises(SystemExit, match=f"out of memory.*{flag}"):
@@ -170,7 +194,7 @@ def test_the_example_reward_trains_on_rows_with_no_answer(tiny, tmp_path):
     train.main(flags(tiny, tmp_path / "out", data=tmp_path / "words.jsonl", reward=spec, instruction=""))
     assert "reverse order" in log(tmp_path / "out", "samples")[0]["prompt"]
     problem = Problem("", "", {"words": ["a", "b"]})
-    assert [Grader(spec).reward(text, True, problem) for text in ("B, a.", "b b", "a b")] == [1, 0.2, 0]
+    assert [reward_of(spec, text, problem) for text in ("B, a.", "b b", "a b")] == [1, 0.2, 0]
 
 
 @pytest.mark.parametrize("preset, config", [("qwen3_4b", "Qwen3-4B-2507"), ("phi4_mini", "Phi-4-mini-instruct")])
