@@ -288,7 +288,3 @@ def grader_of(row: dict[str, Any], name: str, settings: Settings) -> str:
     # A line that does not say counted the verdict of training.
     functions = [label(term) for term in reward_terms(settings.reward)]
     return VERIFIER if VERIFIER in functions or name in verified_sets(settings) else functions[0]
-
-
-def graded_by(settings: Settings, name: str) -> str:  # TEMPORARY, until harness/run.py has switched
-    return ""

@@ -16,6 +16,7 @@ from engine.ranks import data_parallel
 from harness import checkpoint, evaluation, exports, resume
 from harness.custom_rewards import RewardError
 from harness.metrics import Advisor
+from harness.responses import LAST_EVAL
 from harness.run import LOADING, VALIDATION, Run, seed_torch
 from harness.signals import Stopped, stop_requests
 from model import Model
@@ -138,8 +139,9 @@ class Loop:
         is_logged, best = run.ranks.first(lambda: (run.folder.has_scores(step), exports.best_step(run.folder)))
         if is_logged and (best or not run.settings.validation):
             return
+        responses = run.folder.path / LAST_EVAL if step == run.settings.max_steps else None
         with self.room_to_sample():
-            scores = run.score(step, self.decoder, run.start.prompts)
+            scores = run.score(step, self.decoder, run.start.prompts, responses)
         # Among equal scores, the earliest step stays.
         is_best = run.settings.validation > 0 and (not best or scores[VALIDATION] > best["pass@1"])
         if is_best and run.settings.save_every:

@@ -109,9 +109,10 @@ class Run(ExitStack):
         decode_answers(self.chat, groups)
         self.ranks.each(lambda: self.constant_rewards.add(self.grader.grade(groups)), RewardError)
 
-    def score(self, step: int, model: Model, prompts: Prompts) -> _Row:
-        """The scores of each of these prompts' evaluation sets, as entries of metrics.jsonl."""
-        return evaluation.score_sets(step, model, prompts, self.grader, self.sampling, self.settings, self.ranks)
+    def score(self, step: int, model: Model, prompts: Prompts, responses: Path | None = None) -> _Row:
+        """The scores of these prompts' evaluation sets, as entries of metrics.jsonl. The answers go to `responses`."""
+        settings = self.settings
+        return evaluation.score_sets(step, model, prompts, self.grader, self.sampling, settings, self.ranks, responses)
 
     def _review_best(self) -> None:
         """Later steps must beat a score that was taken as theirs are, of a step that is still part of the run."""
@@ -148,19 +149,17 @@ def _summary(folder: RunFolder, settings: Settings) -> str:
     minutes = sum(row.get("time/step", 0) for row in rows) / 60
     lines = [f"trained {settings.max_steps} steps, which took {minutes:.1f} minutes"]
 
-    # Only scores that were taken in the same way are set side by side.
-    changes = [change["after_step"] for change in folder.config.get("changes", []) if change["setting"] in EVALUATION]
-    comparable = [row for row in rows[:-1] if row["step"] > max(changes, default=-1)] + rows[-1:]
-    for key in rows[-1] if rows else ():
+    last = rows[-1] if rows else {}
+    for key in last:
         if key.startswith("eval/") and key.endswith("/pass@1"):
-            name = key.removeprefix("eval/").removesuffix("/pass@1")
-            lines.append(_score_line(name, [row for row in comparable if key in row], settings))
-
+            lines.append(_score_line(folder, rows, key.removeprefix("eval/").removesuffix("/pass@1"), settings))
     if settings.validation and (best := exports.best_step(folder)):
-        lines.append(f"best on validation: step {best['step']}, with pass@1 {best['pass@1']:.1%}, in {folder.best}")
+        score = f"pass@1 {best['pass@1']:.1%} (graded by {evaluation.grader_of(last, 'validation', settings)})"
+        lines.append(f"best on validation: step {best['step']}, with {score}, in {folder.best}")
         if exports.exported(folder, folder.best_adapter).get("step") == best["step"]:
             lines.append(f"its adapter, for peft: {folder.best_adapter}")
-        if any(row.get(VALIDATION, 0) > best["pass@1"] for row in comparable if row["step"] != best["step"]):
+        others = [row for row in _scored_alike(folder, rows, "validation", settings) if row["step"] != best["step"]]
+        if any(row[VALIDATION] > best["pass@1"] for row in others):
             lines.append("the logs hold a higher score, whose model is gone")
     gone = "" if folder.model.exists() else " is gone, with no checkpoint to export it from"
     lines.append(f"model: {folder.model}{gone}")
@@ -170,10 +169,20 @@ def _summary(folder: RunFolder, settings: Settings) -> str:
     return "\n".join(lines)
 
 
-def _score_line(name: str, rows: list[_Row], settings: Settings) -> str:
+def _scored_alike(folder: RunFolder, rows: list[_Row], name: str, settings: Settings) -> list[_Row]:
+    """The rows whose scores of this set were taken as its last ones were."""
+    changes = folder.config.get("changes", [])
+    since = max((change["after_step"] for change in changes if change["setting"] in (*EVALUATION, "code")), default=-1)
+    scored = [row for row in rows if f"eval/{name}/pass@1" in row]
+    graders = [evaluation.grader_of(row, name, settings) for row in scored]
+    alike = [row for row, grader in zip(scored, graders, strict=True) if grader == graders[-1]]
+    return [row for row in alike if row["step"] > since] or alike[-1:]
+
+
+def _score_line(folder: RunFolder, rows: list[_Row], name: str, settings: Settings) -> str:
     """A set's last scores, beside its first."""
-    grader = evaluation.graded_by(settings, name)
-    *earlier, last = rows
+    *earlier, last = _scored_alike(folder, rows, name, settings)
+    grader = evaluation.grader_of(last, name, settings)
     title = f"{name} (since step {earlier[0]['step']})" if earlier and earlier[0]["step"] else name
 
     def change(metric: str) -> str:
@@ -182,5 +191,5 @@ def _score_line(name: str, rows: list[_Row], settings: Settings) -> str:
 
     return (
         f"{title}: pass@1 {change('pass@1')}, answers cut {change('cut')}, "
-        f"right when finished {change('right_if_finished')}{grader}"
+        f"right when finished {change('right_if_finished')} (graded by {grader})"
     )

@@ -11,6 +11,7 @@ from typing import Any
 from configurator import InputError
 from harness.checkpoint import FORMAT
 from harness.files import append_rows, atomic, json_line, parse_line, read_log, truncate_from, write_json
+from harness.responses import LAST_EVAL
 from harness.settings import run_settings
 from harness.trackers import Trackers
 
@@ -32,7 +33,7 @@ class RunFolder(ExitStack):
     def read(self) -> dict[str, Any]:
         """The config that binds this command. A run that has not taken a step has none, and may become another."""
         if not self.config:
-            for name in ("config.json", "summary.json", "checkpoints", "model", *_LOGS):
+            for name in ("config.json", "summary.json", "checkpoints", "model", LAST_EVAL, *_LOGS):
                 if (self.path / name).exists():
                     raise InputError(f"{self.path} holds a {name} that is not from a run; choose another --out_dir")
         elif self.config["format"] > FORMAT:

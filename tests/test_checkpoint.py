@@ -73,11 +73,11 @@ def test_a_signal_ends_an_evaluation_which_a_resume_then_makes(tiny, tmp_path, u
         signal.raise_signal(signal.SIGTERM)
         return plain_draw(*args)
 
-    def score(run, now, model, prompts):
+    def score(run, now, model, *rest):
         if now == step:
             patch.setattr(rollout, "draw", draw_and_signal)
         try:
-            return plain_score(run, now, model, prompts)
+            return plain_score(run, now, model, *rest)
         finally:  # as if the signal had come while the sampler was putting the model's own weights back
             if now == step:
                 model.blocks[0].down.weight = torch.nn.Parameter(torch.zeros_like(model.blocks[0].down.weight))

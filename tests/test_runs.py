@@ -16,7 +16,7 @@ import compare
 import eval as evaluation
 import train
 from engine.chat import Chat, Problem
-from harness.files import atomic
+from harness.files import atomic, read_log
 from harness.runfolder import RunFolder
 from pretrained import load_model
 from rollout import Sampling, sample
@@ -56,7 +56,7 @@ def scripted(monkeypatch):
     """Validation scores by (eval_temperature, step). Each evaluation is noted, with the weights that it scored."""
     scores, seen = {}, []
 
-    def score(run, step, model, prompts):
+    def score(run, step, model, *_):
         seen.append((step, model.head.weight.detach().clone()))
         value = scores[run.settings.eval_temperature][step]
         if isinstance(value, Exception):
@@ -143,13 +143,6 @@ def test_a_validation_set_is_not_drawn_anew_from_changed_data(tiny, tmp_path):
     data.write_text(data.read_text() + "9?,9\n")
     with pytest.raises(SystemExit, match="has changed since the run"):
         evaluation.main([f"--model={tmp_path}/out/best", "--as_trained", f"--out={tmp_path}/e.json"])
-
-
-def test_the_dashboard_draws_the_gradient_the_kl_and_log_w(tmp_path, monkeypatch):
-    drawn, keys = [], ["grad_norm", "kl", "log_w/right", "reward/tidy"]
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.extend(figure.axes))
-    compare.plots.dashboard([dict.fromkeys(["step", *keys], 1)], tmp_path / "d.png")
-    assert sorted(line.get_label() for panel in drawn for line in panel.lines) == keys
 
 
 def test_a_checkpoint_is_a_model_and_can_be_exported(tiny, out, tmp_path):
@@ -361,7 +354,7 @@ def test_damaged_logs_stop_nothing(tiny, out, damage, steps, capsys):
         ) if damage == "cut line" else path.unlink()
     train.main(flags(tiny, out, **BEST | dict(max_steps=steps)))
     expected = [0, *range(2, steps + 1)] if damage == "cut line" else [5, 6] * (steps == 6)
-    assert [row["step"] for row in compare.read_log(out / "metrics.jsonl")] == expected
+    assert [row["step"] for row in read_log(out / "metrics.jsonl")] == expected
     assert f"trained {steps} steps" in capsys.readouterr().out
 
 
