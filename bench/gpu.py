@@ -142,7 +142,8 @@ def _ddp(folder: Path) -> None:
                 idle_backward(policy)
                 adam.step()
                 model.zero_grad(set_to_none=False)
-                checkpoint.save(folder / f"{wrapped}/checkpoints", step, model, adam, {}, Ranks(), 1)
+                weights = dict(model.named_parameters())
+                checkpoint.save(folder / f"{wrapped}/checkpoints", step, weights, adam, {}, Ranks(), 1)
                 checkpoint.load(folder / f"{wrapped}/checkpoints/step-{step:06d}", model, adam)
             moments.append(saved(folder / str(wrapped), "exp_avg"))
     finally:

@@ -5,9 +5,9 @@ from unittest.mock import patch
 
 import train
 from bench.measure import end_turn
-from harness.run import Run
+from harness.loop import Loop
 
-_log_step = Run.log_step
+_log_step = Loop.log_step
 
 
 def _log_and_wait(*args: Any, **kwargs: Any) -> None:
@@ -16,5 +16,5 @@ def _log_and_wait(*args: Any, **kwargs: Any) -> None:
 
 
 if __name__ == "__main__":
-    with patch.object(Run, "log_step", _log_and_wait):
+    with patch.object(Loop, "log_step", _log_and_wait):
         train.main()

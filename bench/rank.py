@@ -18,11 +18,11 @@ from engine.lora import add_adapters
 from engine.memory import room_to_sample
 from engine.ranks import Ranks
 from harness.estimate import Plan
-from harness.launch import all_settings
 from model import Config, Decoder
 from pretrained.decoder import lora_layout
 from pretrained.loading import compile_blocks
 from rollout import Answer, Group, Slots
+from train import settings_from
 
 _PROMPTS = (250, 180, 320, 215, 285, 240, 200, 310)  # tokens, about as DAPO's
 
@@ -68,7 +68,7 @@ class Rank:
     """It holds what one of `ranks` would under these presets and flags: DDP's buckets, and a share of Adam's state."""
 
     def __init__(self, config: Config, flags: str, ranks: int, device: torch.device) -> None:
-        s = self._settings = all_settings(flags.split())
+        s = self._settings = settings_from(flags.split())
         self._ranks = ranks
         self.answers = s.prompts_per_step // ranks * s.group_size
         self.model = model = _random_model(config, device, torch.bfloat16 if s.lora_rank else torch.float32)
