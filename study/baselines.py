@@ -25,11 +25,11 @@ from configurator import InputError
 from engine.memory import tune_allocator
 from harness.custom_rewards import RewardError
 from harness.files import write_json
-from harness.launch import all_settings
 from harness.origin import Origin
 from study.cosines import resamples, shown, with_interval
 from study.probe import Projection, Task, claim
 from study.report import table
+from train import settings_from
 
 common: str = "config/equations.py"  # presets and flags of train.py; its --model is π_ref
 old: str = ""  # π_old, which samples: a model or a checkpoint
@@ -78,7 +78,8 @@ def _moments(pools: _Pools, size: int, step: int) -> dict[str, tuple[Tensor, Ten
     found = {}
     drawn = torch.randint(P, (_REPEATS, n, size), generator=torch.Generator().manual_seed(0))
     for name, A in _advantages(pools, drawn, step).items():
-        weights = A.new_zeros(_REPEATS, n, P).scatter_add_(2, drawn, A / size).transpose(0, 1)  # on the pool's g
+        weights = A.new_zeros(_REPEATS, n, P).scatter_add_(2, drawn, A / size)  # on the pool's g
+        weights = weights.transpose(0, 1).to(pools.products.dtype)
         mean = weights.mean(1, keepdim=True)
         found[name] = mean_square(weights - mean), mean_square(mean)
     return found
@@ -106,9 +107,9 @@ def _measure(task: Task) -> tuple[_Pools, dict[str, float]]:
     settings = task.grpo()
     indices = list(task.open_problems(model, problems))
     graded = [task.draw(model, [task.prompt(i)], [(i, 0)], samples)[0] for i in tqdm(indices, "sampling")]
-    if any(pool.missing for pool in graded):
+    if any(len(pool.rewarded) < samples for pool in graded):
         raise InputError("--reward gave None for some answers, and this measurement needs a reward for each")
-    groups = update.prepare(graded, settings, task.chat, model, task.load(task.settings["model"]))
+    groups = update.prepare(graded, settings, task.chat, model, task.load(task.settings.model))
     answers = update.flatten(groups)
     update.score_old_policy(answers, settings, model)  # in half precision, the sampler's would differ by rounding
 
@@ -154,16 +155,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         configurator.require(own, "old new", lambda x: x.strip(), "given")
         configurator.require(own, "problems samples", lambda x: x >= 4, "4 or more")
-        settings = all_settings(shlex.split(common))
+        settings = settings_from(shlex.split(common))
         folder = Path(out_dir)
         for name in (old, new):  # a mistyped name should not wait for the sampling
             Origin(name)
-        tune_allocator(settings["device"])
+        tune_allocator(settings.device)
         task = Task(settings)
-        claim(folder, task.described() | {name: own[name] for name in ("old", "new", "problems", "samples")})
+        claim(folder, task.described() | {"old": old, "new": new, "problems": problems, "samples": samples})
         pools, facts = _measure(task)
-        step = max(1, settings["prompts_per_step"] // settings["minibatches"])
-        result = {"problems": problems, **facts, "baselines": _changes(_moments(pools, settings["group_size"], step))}
+        step = max(1, settings.prompts_per_step // settings.minibatches)
+        result = {"problems": problems, **facts, "baselines": _changes(_moments(pools, settings.group_size, step))}
         write_json(folder / "baselines.json", result)
         print(markdown(result))
 

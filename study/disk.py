@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from configurator import Settings
 from harness.estimate import ADAM, FP32, GB, Plan
 from harness.files import checksum
 from harness.settings import MARK
@@ -14,14 +15,14 @@ Keep = Literal["logs", "model", "all"]  # each keeps what the one before it does
 _BYTES_PER_TOKEN = 4  # of text in samples.jsonl, roughly
 
 
-def disk_gb(plan: Plan, settings: dict[str, Any], keep: Keep) -> tuple[float, float]:
+def disk_gb(plan: Plan, settings: Settings, keep: Keep) -> tuple[float, float]:
     """The most that a run takes, and what stays once it has finished."""
-    checkpoint = (FP32 + ADAM) * sum(plan.trained_sizes) if settings["save_every"] else 0
-    checkpoints = settings["keep_checkpoints"] * checkpoint
+    checkpoint = (FP32 + ADAM) * sum(plan.trained_sizes) if settings.save_every else 0
+    checkpoints = settings.keep_checkpoints * checkpoint
     model = FP32 * plan.parameters
-    answers = settings["max_steps"] * settings["sample_groups"] * settings["group_size"]
-    always = answers * settings["max_new_tokens"] * _BYTES_PER_TOKEN
-    if settings["validation"]:
+    answers = settings.max_steps * settings.sample_groups * settings.group_size
+    always = answers * settings.max_new_tokens * _BYTES_PER_TOKEN
+    if settings.validation:
         always += model  # best/
 
     most = always + checkpoints + max(checkpoint, model)  # a new checkpoint is whole before the oldest goes
@@ -33,7 +34,8 @@ def remove_weights(run: Path, keep: Keep) -> None:
     """Only files that the run lists as its own are removed."""
     if keep != "all":
         for manifest in run.glob("checkpoints/step-*/manifest.json"):
-            _remove(manifest.parent, [manifest.name, *json.loads(manifest.read_bytes())["crc32"]])
+            listed = json.loads(manifest.read_bytes())
+            _remove(manifest.parent, [manifest.name, *listed["crc32"], *listed.get("state_crc32", {})])
         _remove(run / "checkpoints", [])
     if keep == "logs" and (run / "model" / MARK).is_file():
         unedited = []

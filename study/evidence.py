@@ -11,28 +11,24 @@ from harness.launch import train_all
 from harness.plots import panel_grid
 from study import baselines, gradient
 from study.disk import remove_weights
-from study.forms import FORMS
 from study.tasks import write_harder
 
 _SMOL = "--model=HuggingFaceTB/SmolLM2-{}-Instruct"
 _SIZES = {"135M": 0.135, "360M": 0.36, "1.7B": 1.7}  # billions of parameters
 _SPREAD = 1.03  # between the arms of one size on the plot, so that their intervals do not overlap
-_SHOWN = ["grpo", "before_question/paper", "after_question/paper", "after_prompt/paper", "rlcsd"]
+_SHOWN = ["grpo", "before_question/paper", "after_question/paper", "after_prompt/paper", "parting"]
 
 
 def _measurements(tasks: Path) -> dict[str, tuple[str, list[str]]]:
     """train.py's flags on top of config/equations.py, and gradient.py's own."""
-    arms = "--arms=" + ",".join([*gradient.BICC_ARMS, "rlcsd", "parting"])
-    own = ["--samples=64", arms]
     products = shlex.quote(f"--data={tasks}/products.jsonl")
     long = shlex.quote(f"--data={tasks}/long-products.jsonl")
     worked = shlex.quote(f"--data={tasks}/worked.jsonl")
     return {
-        "screen": ("--data=equations-validation --seed=100", ["--problems=32", "--arms=" + ",".join(FORMS)]),
-        "135M": ("--dual_clip=10", [*own, "--problems=64"]),
-        "360M": (f"--dual_clip=10 {_SMOL.format('360M')} {products} --instruction=", [*own, "--problems=16"]),
-        "1.7B": (f"--dual_clip=10 {_SMOL.format('1.7B')} {long} --instruction= --cache_gb=3", [*own, "--problems=12"]),
-        "worked": (f"--dual_clip=10 {worked} --instruction= --max_new_tokens=72", [arms, "--problems=12"]),
+        "135M": ("", ["--samples=64", "--problems=64"]),
+        "360M": (f"{_SMOL.format('360M')} {products} --instruction=", ["--samples=64", "--problems=16"]),
+        "1.7B": (f"{_SMOL.format('1.7B')} {long} --instruction= --cache_gb=3", ["--samples=64", "--problems=12"]),
+        "worked": (f"{worked} --instruction= --max_new_tokens=72", ["--problems=12"]),
     }
 
 
@@ -41,7 +37,8 @@ def measure(root: Path, dtype: str) -> None:
     write_harder(root / "tasks")
     for name, (flags, own) in _measurements(root / "tasks").items():
         print(f"== {folder / name}", flush=True)
-        gradient.main([f"--common=config/equations.py --dtype={dtype} {flags}", *own, f"--out_dir={folder / name}"])
+        common = f"config/equations.py --dual_clip=10 --dtype={dtype} {flags}"
+        gradient.main([f"--common={common}", *own, f"--out_dir={folder / name}"])
     if not (folder / "baselines/baselines.json").is_file():
         # π_θ is two updates past π_old, and twenty-two past π_ref.
         flags = "config/equations.py --bicc=false --minibatches=2"

@@ -25,19 +25,18 @@ import update
 from configurator import InputError
 from engine.memory import tune_allocator
 from engine.ranks import Ranks
+from examples import parting
 from harness.custom_rewards import RewardError
 from harness.files import atomic, write_json
-from harness.launch import all_settings
 from model import Model
-from rollout import Graded
+from rollout import Answer, Group
 from study.cosines import cosines, shown
-from study.forms import FORMS, HINTED, contrast
 from study.probe import WIDTH, Projection, Task, claim
 from study.report import table
-from update import Answer
+from train import settings_from
 
 common: str = "config/equations.py"  # presets and flags of train.py: the model, data, reward, group size and clip
-arms: str = ""  # comma-separated, such as after_question/paper,rlcsd; by default all. GRPO is always measured.
+arms: str = ""  # comma-separated, such as after_question/paper,parting; by default all. GRPO is always measured.
 problems: int = 24  # of those that get both right and wrong answers
 samples: int = 128  # of each problem, for the true gradient
 groups: int = 2  # of each problem, for the arms
@@ -47,7 +46,7 @@ BICC_ARMS = [f"{place}/{form}" for place in get_args(bicc.Place) for form in get
 _TRUSTED_COSINE = 0.5  # between the true gradient's halves
 
 
-def _true_halves(task: Task, model: Model, project: Projection, graded: Graded) -> Tensor:
+def _true_halves(task: Task, model: Model, project: Projection, graded: Group) -> Tensor:
     """∇ E[r] from each half of a large group, (2, W): mean (r - the others' mean)·∇ log π(o), which is unbiased."""
     group = task.records(graded, model)
     halves = group[: len(group) // 2], group[len(group) // 2 :]
@@ -63,9 +62,7 @@ def _true_halves(task: Task, model: Model, project: Projection, graded: Graded) 
     return total
 
 
-def _arm_gradients(
-    task: Task, model: Model, project: Projection, graded: Graded, names: list[str]
-) -> dict[str, Tensor]:
+def _arm_gradients(task: Task, model: Model, project: Projection, graded: Group, names: list[str]) -> dict[str, Tensor]:
     """Each arm's ascent direction on one group, at a rollout's first update. Equal prompts share a pass."""
     total = {name: torch.zeros(WIDTH) for name in names}
     group = task.records(graded, model)
@@ -77,19 +74,12 @@ def _arm_gradients(
 
     # Each arm has its own copy of the records.
     records = {name: {answer: copy(answer) for answer in group} for name in names}
-    contrasts = [torch.zeros_like(answer.sampler_logp) for answer in group]
-    if HINTED & set(names):
-        contrasts = contrast(group, graded.prompt, settings, task.chat, model)
-    for name in FORMS.keys() & names:
-        for answer, e in zip(group, contrasts, strict=True):
-            records[name][answer].token_advantages = FORMS[name](answer, group, e)
+    for answer, record in records.get("parting", {}).items():
+        record.token_advantages = parting.token_advantages(answer, group, settings)
 
     def objective(record: Answer, logp: Tensor) -> Tensor:
-        if record.form is None:
-            record.old_logp = logp.detach()
-        record.old_conditioned_logp = record.conditioned_logp
-        terms, _ = update.clipped_objective(record, logp, settings)
-        return (bicc.token_shares(settings.algo, record.mask, *counts, settings.max_new_tokens) * terms).sum()
+        shares = bicc.token_shares(settings.algo, record.counted, *counts, settings.max_new_tokens)
+        return -(shares * update.objective_losses(record, logp, settings, moved=False)).sum()
 
     def add_gradients(batch: list[tuple[Answer, Tensor]], arms: list[str]) -> None:
         for name in arms:
@@ -119,7 +109,7 @@ def _measure(task: Task, folder: Path, names: list[str]) -> list[Path]:
     done = sorted(folder.glob("problem-*.safetensors"))
     if len(done) >= problems:
         return done[:problems]
-    model = task.load(task.settings["model"])
+    model = task.load(task.settings.model)
     indices = tqdm(task.open_problems(model, problems), "choosing", problems, leave=False)
     index_of = {folder / f"problem-{index:06d}.safetensors": index for index in indices}
     files = list(index_of)
@@ -130,12 +120,16 @@ def _measure(task: Task, folder: Path, names: list[str]) -> list[Path]:
         prompt = task.prompt(index)
         keys: list[tuple[int, ...]] = [(index, 1 + k) for k in range(groups)]
         drawn[file] = task.draw(model, [prompt], [(index, 0)], samples)
-        drawn[file] += task.draw(model, [prompt] * groups, keys, task.settings["group_size"])
+        drawn[file] += task.draw(model, [prompt] * groups, keys, task.settings.group_size)
     project = Projection(model)
     for file, (large, *small) in tqdm(drawn.items(), "gradients"):
         found = [_arm_gradients(task, model, project, g, names) for g in small]
         tensors = {name: torch.stack([gradients[name] for gradients in found]) for name in names}
-        facts = {"right": large.right, "mixed": [g.mixed for g in small], "length": [*map(len, large.group.answers)]}
+        facts = {
+            "right": [answer.right for answer in large.answers],
+            "mixed": [group.mixed for group in small],
+            "length": [answer.length for answer in large.answers],
+        }
         tensors |= {name: torch.tensor(fmean(values)) for name, values in facts.items()}
         with atomic(file) as partial:
             save_file(tensors | {"truth": _true_halves(task, model, project, large)}, partial)
@@ -177,16 +171,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         configurator.require(own, "groups", lambda x: x >= 2, "2 or more, so that their noise can be taken out")
         configurator.require(own, "problems", lambda x: x >= 4, "4 or more, for an interval")
         configurator.require(own, "samples", lambda x: x >= 4 and x % 2 == 0, "even, and 4 or more")
-        known = ["grpo", *BICC_ARMS, *FORMS]
+        known = ["grpo", *BICC_ARMS, "parting"]
         names = list(dict.fromkeys(["grpo", *map(str.strip, arms.split(","))])) if arms else known
         if unknown := set(names) - set(known):
             raise InputError(f"--arms has {unknown.pop()!r}, and takes {', '.join(known)}")
-        settings = all_settings(shlex.split(common))
+        settings = settings_from(shlex.split(common))
         folder = Path(out_dir)
-        tune_allocator(settings["device"])
+        tune_allocator(settings.device)
         task = Task(settings)
         claim(folder, task.described() | {"arms": names, "samples": samples, "groups": groups})
-        result = _report(_measure(task, folder, names), names, settings["prompts_per_step"])
+        result = _report(_measure(task, folder, names), names, settings.prompts_per_step)
         write_json(folder / "cosines.json", result)
         print(markdown(result))
 

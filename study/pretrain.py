@@ -73,7 +73,8 @@ def _document(terms: list[int], chat: Chat, rng: random.Random) -> list[int]:
     if rng.random() < _WITH_CONTEXT:
         attempts = [answer if rng.random() < _REPEAT else attempt() for _ in range(rng.choice(_ATTEMPTS))]
         context, _ = bicc.pack_context(attempts, rng.randint(*_BUDGETS), _ROOM, chat.encode)
-    return bicc.conditioned_prompt(prompt.ids, prompt.question_start, context) + answer + chat.encode("<end>")
+    at = prompt.question_start
+    return prompt.ids[:at] + context + prompt.ids[at:] + answer + chat.encode("<end>")
 
 
 def _chains_outside_the_task(rng: random.Random) -> Iterator[list[int]]:

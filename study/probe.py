@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import rollout
 import update
-from configurator import InputError
+from configurator import InputError, Settings
 from data.problems import pick
 from engine.chat import Chat, Prompt
 from engine.kernels import attach_kernels
@@ -18,16 +19,17 @@ from engine.lora import adapted_layers, add_adapters
 from engine.passes import micro_batches
 from engine.ranks import Ranks, use_gpu
 from harness.files import checksum, write_json
-from harness.grading import Grader
+from harness.grading import Grader, decode_answers
 from harness.origin import Origin
-from harness.sets import fingerprint, load_set, training_problems
+from harness.prompts import training_problems
+from harness.sets import fingerprint, load_set
 from harness.settings import NO_EFFECT
 from model import Model
 from pretrained.decoder import lora_layout
-from rollout import Graded, sample, sampling_from
-from update import Answer, Settings
+from rollout import Answer, Group, sampling_from
 
-_RANK, WIDTH = 8, 2**15  # of the two random projections
+_RANK = 8  # of the first random projection
+WIDTH = 2**15  # of the second
 _PILOT = 16  # answers that decide whether a problem is kept. They are used for nothing else.
 
 
@@ -53,7 +55,8 @@ class Projection:
 
     def __init__(self, model: Model) -> None:
         add_adapters(model, lora_layout(model, fused=True), _RANK)
-        rng, layers = torch.Generator().manual_seed(0), adapted_layers(model.eval()).values()
+        rng = torch.Generator().manual_seed(0)
+        layers = adapted_layers(model.eval()).values()
         for layer in layers:
             layer.A.requires_grad_(False).copy_(torch.randn(layer.A.shape, generator=rng))
             layer.scale = _RANK**-0.5
@@ -71,22 +74,22 @@ class Projection:
 class Task:
     """The problems, sampling and rewards of a training run, without the run."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: Settings) -> None:
         s = self.settings = settings
-        self.device = torch.device("cuda" if use_gpu(s["device"]) else "cpu")
-        self._grader = Grader(s["reward"], s["strict"])
-        problems = load_set(s["data"], "train", s, print)
-        self._origin = Origin(s["model"])
-        self.chat = Chat(self._origin.source, s["thinking"], s["stop"], s["keep_stop"])
-        self._problems = training_problems(problems, self.chat, s["max_prompt_tokens"], print)
-        self._crc32 = fingerprint(problems, with_rows=bool(s["reward"]))
+        self.device = torch.device("cuda" if use_gpu(s.device) else "cpu")
+        self._grader = Grader.from_settings(s)
+        problems = load_set(s.data, "train", s, print)
+        self._origin = Origin(s.model)
+        self.chat = Chat(self._origin.source, s.thinking, s.stop, s.keep_stop, s.raw_prompts)
+        self._problems = training_problems(problems, self.chat, s.max_prompt_tokens, print)
+        self._crc32 = fingerprint(problems, with_rows=bool(s.reward))
 
     def grpo(self, **changes: Any) -> Settings:
         """The run's settings for the plain objective, with these changes."""
         plain = {"bicc": False, "rcc": False, "rcc_delta": "zero", "kl_coef": 0.0, "unrelated_context": False}
-        return Settings(**self.settings | plain | changes, extra_loss=None)
+        return Settings(**vars(self.settings) | plain | changes, extra_loss=None)
 
-    def records(self, graded: Graded, model: Model, reference: Model | None = None) -> list[Answer]:
+    def records(self, graded: Group, model: Model, reference: Model | None = None) -> list[Answer]:
         """One group's records, with GRPO's advantages."""
         groups = update.prepare([graded], self.grpo(), self.chat, model, reference)
         update.set_advantages(groups, self.grpo(), model, Ranks())
@@ -97,32 +100,35 @@ class Task:
     ) -> Iterator[list[tuple[Answer, Tensor]]]:
         """Each micro-batch's answers, with their log-probs after these prompts, which have a gradient."""
         tokens = [answer.tokens for answer in answers]
-        for rows in micro_batches(range(len(answers)), prompts, tokens, self.settings["micro_batch_tokens"]):
-            padded = model([prompts[i] for i in rows], [tokens[i] for i in rows], self.settings["temperature"])
+        for rows in micro_batches(range(len(answers)), prompts, tokens, self.settings.micro_batch_tokens):
+            padded = model([prompts[i] for i in rows], [tokens[i] for i in rows], self.settings.temperature)
             yield [(answers[i], logp[: len(tokens[i])]) for i, logp in zip(rows, padded, strict=True)]
 
     def described(self) -> dict[str, Any]:
         """What a stored measurement must share with this task."""
-        fixed = {name: value for name, value in self.settings.items() if name not in NO_EFFECT or name == "dtype"}
+        fixed = {name: value for name, value in vars(self.settings).items() if name not in NO_EFFECT or name == "dtype"}
         fixed["model"] = checksum(self._origin.files())
         return fixed | {"problems' text": self._crc32, "reward's code": checksum(self._grader.files)}
 
     def load(self, name: str) -> Model:
         s = self.settings
-        length = max(self.chat.prompt_length(problem) for problem in self._problems) + s["max_new_tokens"]
-        model = Origin(name).load(self.device, length, trainable=False, dtype=s["dtype"])
-        model.activation_checkpointing = s["activation_checkpointing"]
-        attach_kernels(model if s["kernels"] and self.device.type == "cpu" else None)
+        length = max(self.chat.prompt_length(problem) for problem in self._problems) + s.max_new_tokens
+        model = Origin(name).load(self.device, length, trainable=False, dtype=s.dtype)
+        model.activation_checkpointing = s.activation_checkpointing
+        attach_kernels(model if s.kernels and self.device.type == "cpu" else None)
         return model
 
-    def draw(self, model: Model, prompts: list[Prompt], keys: list[tuple[int, ...]], size: int) -> list[Graded]:
-        sampling, seed = sampling_from(self.chat, self.settings, top_p=1.0), self.settings["seed"]
-        groups = sample(model, [prompt.ids for prompt in prompts], [(seed, *key) for key in keys], size, sampling)
-        return self._grader.grade_all(self.chat, prompts, groups)
+    def draw(self, model: Model, prompts: list[Prompt], keys: list[tuple[int, ...]], size: int) -> list[Group]:
+        sampling = sampling_from(self.chat, self.settings, top_p=1.0)
+        seeded = [(self.settings.seed, *key) for key in keys]
+        groups = rollout.respond(model, self.chat, prompts, seeded, size, sampling)
+        decode_answers(self.chat, groups)
+        self._grader.grade(groups)
+        return groups
 
     def prompt(self, index: int) -> Prompt:
         """In an order that follows from the seed."""
-        return self.chat.prompt(self._problems[pick(len(self._problems), (self.settings["seed"],), index)])
+        return self.chat.prompt(self._problems[pick(len(self._problems), (self.settings.seed,), index)])
 
     def open_problems(self, model: Model, count: int) -> Iterator[int]:
         """The indices of the first problems that have two right and two wrong answers among a pilot's."""
@@ -132,7 +138,7 @@ class Task:
             indices = range(first, min(first + 8, most))
             pilots = self.draw(model, [self.prompt(i) for i in indices], [(i,) for i in indices], _PILOT)
             for index, pilot in zip(indices, pilots, strict=True):
-                if 2 <= sum(pilot.right) <= len(pilot.rewarded) - 2:
+                if 2 <= sum(answer.right for answer in pilot.rewarded) <= len(pilot.rewarded) - 2:
                     yield index
                     found += 1
                     if found == count:

@@ -1,16 +1,22 @@
 """From a part's run folders to its per-seed numbers, its tables and its plots."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from compare import curve, format_interval, interval, paired
+from harness.differences import shares
+
+from compare import curve
+from configurator import InputError
 from harness import plots
 from harness.files import read_log
+from harness.intervals import format_interval, interval, paired, paired_difference
 from harness.resume import DESCRIPTION
 from study.plan import CONTRASTS, VARIANCE_ARMS, Part, baseline
 
@@ -33,6 +39,24 @@ _TRAINING_COLUMNS = {  # a column's title, and then its key in a row, its scale 
     "variance, change in %": ("variance_change", 100, "+.1f"),
     "relative variance, change in %": ("variance_relative_change", 100, "+.1f"),
 }
+_ONE_SEED = (
+    "† With one seed, this is the 95% interval of the paired difference over problems. "
+    "It covers the choice of problems and their sampling, and not the seed of training.\n"
+)
+
+
+class _Difference(NamedTuple):
+    """In points of pass@1."""
+
+    seeds: list[float]
+    mean: float
+    half_width: float  # of its 95% interval, or NaN if there is none
+
+    def cell(self) -> str:
+        if math.isnan(self.half_width):
+            return f"{self.mean:+.1f}"
+        mark = " †" if len(self.seeds) == 1 else ""
+        return f"{self.mean:+.1f} ± {self.half_width:.1f}{mark}"
 
 
 def _values(log: _Log, key: str) -> list[float]:
@@ -97,6 +121,10 @@ def _rows_of_run(part: Part, arm: str, folder: Path, grpo_folder: Path | None) -
     log = read_log(folder / "metrics.jsonl")
     config = json.loads((folder / "config.json").read_bytes())
     grpo_log = read_log(grpo_folder / "metrics.jsonl") if grpo_folder and is_finished(grpo_folder) else []
+    by_problem = {}
+    if grpo_folder and not part.built_in:
+        with suppress(InputError):  # a run with no responses, or with those to other problems, cannot be paired
+            by_problem = shares(grpo_folder if grpo_log else folder, folder)
     for key in log[-1]:
         if not key.endswith("/pass@1"):
             continue
@@ -105,6 +133,8 @@ def _rows_of_run(part: Part, arm: str, folder: Path, grpo_folder: Path | None) -
         if arm == "grpo" and log[0]["step"] == 0:
             yield row | {"arm": "untrained"} | _scores(log[0], benchmark)
         row |= {"lr": config["lr"], **_scores(log[-1], benchmark)}
+        if benchmark in by_problem:
+            _, row["by_problem"] = by_problem[benchmark]
 
         points = [(line["step"], line[key]) for line in log if key in line and line["step"] > 0]
         grpo_scores = _values(grpo_log, key)
@@ -128,12 +158,35 @@ def json_lines(rows: Sequence[Row]) -> str:
     return text
 
 
-def _by_seed(rows: Sequence[Row], key: str) -> dict[str, dict[int, float]]:
-    values: dict[str, dict[int, float]] = defaultdict(dict)
+def _by_seed(rows: Sequence[Row], key: str) -> dict[str, dict[int, Any]]:
+    values: dict[str, dict[int, Any]] = defaultdict(dict)
     for row in rows:
         if row.get(key) is not None:
             values[row["arm"]][row["seed"]] = row[key]
     return values
+
+
+def _difference(rows: Sequence[Row], weights: dict[str, int]) -> _Difference | None:
+    """The arms with weight 1 minus those with -1, paired by seed. If they share only one, it is paired by problem."""
+    seeds = [100 * value for value in paired(_by_seed(rows, "pass@1"), weights)]
+    if not seeds:
+        return None
+    mean, half_width = interval(seeds)
+    by_problem = _by_seed(rows, "by_problem")
+    shared = set.intersection(*[set(by_problem[arm]) for arm in weights])
+    if len(seeds) == 1 and shared:
+        (seed,) = shared
+        sides = []
+        for sign in (-1, 1):
+            arms = [by_problem[arm][seed] for arm in weights if weights[arm] == sign]
+            sides.append([sum(problem) for problem in zip(*arms, strict=True)])
+        _, share = paired_difference(*sides)
+        half_width = 100 * share
+    return _Difference(seeds, mean, half_width)
+
+
+def _from_baseline(rows: Sequence[Row], arm: str) -> _Difference | None:
+    return None if baseline(arm) == arm else _difference(rows, {arm: 1, baseline(arm): -1})
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -157,9 +210,8 @@ def _score_table(rows: Sequence[Row]) -> str:
         line = {"arm": arm, "lr": learning_rates[arm], "seeds": len(by_seed)}
         line["pass@1"] = format_interval(list(by_seed.values()))
         line |= {"difference": "", "from": ""}
-        if baseline(arm) != arm:
-            line["difference"] = format_interval(paired(pass_at_1, {arm: 1, baseline(arm): -1}), form="+.1f")
-            line["from"] = baseline(arm)
+        if difference := _from_baseline(rows, arm):
+            line |= {"difference": difference.cell(), "from": baseline(arm)}
         line["right if finished"] = format_interval(list(right_if_finished[arm].values()))
         line["truncated, %"] = f"{100 * fmean(truncated[arm].values()):.1f}"
         line["length"] = f"{fmean(length[arm].values()):.1f}"
@@ -168,11 +220,10 @@ def _score_table(rows: Sequence[Row]) -> str:
 
 
 def _contrast_table(rows: Sequence[Row]) -> str:
-    pass_at_1 = _by_seed(rows, "pass@1")
     lines = []
     for name, weights in CONTRASTS.items():
-        if differences := paired(pass_at_1, weights):
-            lines.append({"contrast": name, "pass@1": format_interval(differences, form="+.1f")})
+        if difference := _difference(rows, weights):
+            lines.append({"contrast": name, "pass@1": difference.cell()})
     return table(lines)
 
 
@@ -215,28 +266,42 @@ def tables(rows: Sequence[Row]) -> str:
         sections.append(f"## {its_rows[0]['part']}: {benchmark}\n")
         sections += [_score_table(its_rows), _contrast_table(its_rows), _training_table(its_rows)]
     sections.append(_search_table(search_rows))
+    if any("†" in section for section in sections):
+        sections.append(_ONE_SEED)
     return "\n".join(section for section in sections if section)
 
 
 def draw(part: Part, root: Path, rows: Sequence[Row]) -> None:
     """Each arm's difference from its baseline on the first benchmark, and the course of RCC's two quantities."""
-    pass_at_1 = _by_seed([row for row in rows if row["set"] == rows[0]["set"]], "pass@1")
+    rows = [row for row in rows if row["set"] == rows[0]["set"]]
     differences = {}
     for arm in part.arms:
-        points = paired(pass_at_1, {arm: 100, baseline(arm): -100})
-        if points and baseline(arm) != arm:
-            differences[f"{arm} − {baseline(arm)}"] = (points, *interval(points))
+        if difference := _from_baseline(rows, arm):
+            differences[f"{arm} − {baseline(arm)}"] = difference
     if differences:
-        plots.differences(differences, f"{part.name}: held-out pass@1, points", root / "differences.png")
+        _draw_differences(differences, f"{part.name}: held-out pass@1, points", root / "differences.png")
 
-    covariance = {}
-    variance = {}
-    for arm in VARIANCE_ARMS:
-        if logs := [_log_with_variance_ratio(root / arm / f"seed{seed}") for seed in pass_at_1[arm]]:
-            covariance[arm] = curve(logs, "rcc/cov")
-            variance[arm] = curve(logs, "variance_ratio")
-    if covariance:
-        plots.courses({"Cov(R, δ)": covariance, "gradient variance, RCC / mean": variance}, root / "rcc.png")
+    logs = {}
+    for arm, by_seed in _by_seed(rows, "pass@1").items():
+        if arm in VARIANCE_ARMS:
+            logs[arm] = [_log_with_variance_ratio(root / arm / f"seed{seed}") for seed in by_seed]
+    if logs:
+        titles = {"rcc/cov": "Cov(R, δ)", "variance_ratio": "gradient variance, RCC / mean"}
+        with plots.panel_grid(root / "rcc.png", 1, 2) as panels:
+            for panel, (key, title) in zip(panels, titles.items(), strict=True):
+                plots.draw_bands(panel, {arm: curve(logs[arm], key) for arm in logs}, title)
+            panels[0].legend()
+
+
+def _draw_differences(differences: dict[str, _Difference], title: str, path: Path) -> None:
+    count = len(differences)
+    with plots.panel_grid(path, 1, 1, inches=(7, 1 + 0.3 * count)) as (panel,):
+        for y, (seeds, mean, half_width) in enumerate(differences.values()):
+            panel.plot(seeds, [y] * len(seeds), ".", color="0.6")
+            panel.errorbar(mean, y, xerr=0 if math.isnan(half_width) else half_width, fmt="o", color="C0", capsize=3)
+        panel.axvline(0, color="black", linewidth=0.8)
+        panel.set_yticks(range(count), list(differences))
+        panel.set(xlabel=f"{title} (mean, 95% interval and seeds)", ylim=(count - 0.5, -0.5))
 
 
 def _log_with_variance_ratio(folder: Path) -> _Log:

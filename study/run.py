@@ -7,7 +7,7 @@
 Repeating a command resumes it. docs/paper.md shows the paper's tables as a Slurm array.
 """
 
-import json
+import math
 import shlex
 import sys
 from collections.abc import Sequence
@@ -22,30 +22,30 @@ from engine.ranks import Dtype, use_gpu
 from harness import plots
 from harness.custom_rewards import RewardError
 from harness.estimate import Plan
-from harness.files import read_log, write_json
-from harness.launch import all_settings, train_all
+from harness.files import read_log
+from harness.launch import train_all
 from study import evidence, plan, report
 from study.checks import check_arms, say
-from study.diagnose import diagnose
 from study.disk import Keep, disk_gb, remove_weights
 from study.pretrain import pretrain
 from study.tasks import write_tasks
+from train import settings_from
 
-parts: str = "gradients,training,chains"  # comma-separated: these, equations, or presets for the paper's tables
+parts: str = "gradients,training,chains"  # comma-separated: these, or presets for the paper's tables
 arms: str = ""  # comma-separated: train only these. The report covers every arm that has finished.
-seeds: int = 0  # how many; 0 is 8 for training, 5 for equations, 3 for chains and 1 for a preset
+seeds: int = 0  # how many; 0 is 8 for training, 3 for chains and 1 for a preset
 only_seed: int | None = None  # train only this one of them
 common: str = ""  # flags of train.py for every arm, such as "--tensorboard=true"
 dtype: Dtype = "auto"  # for gradients. On a CPU that has bfloat16, that halves their time.
 ranks: int = 1  # processes of each run
 jobs: int = 1  # runs side by side, which share the CPU's cores
 keep: Keep = "model"  # what stays of a preset's run once it finishes; all includes the checkpoints
-dry_run: bool = False  # check a preset's arms, and list the command of each with its memory and disk
+dry_run: bool = False  # check a preset's arms, and list the command of each with what it needs
 train_only: bool = False  # write no report, as in a job that runs beside others
 report_only: bool = False  # train nothing, and report on the runs that have finished
 out_dir: str = "out/study"  # the runs as <part>/<arm>/seed<n>, and the report
 
-_BUILT_IN = {"training": plan.training, "equations": plan.equations, "chains": plan.chains}
+_BUILT_IN = {"training": plan.training, "chains": plan.chains}
 
 
 def _names(text: str) -> list[str]:
@@ -59,9 +59,9 @@ def _planned(root: Path) -> dict[str, plan.Part]:
     for name in names:
         part = _BUILT_IN[name](root) if name in _BUILT_IN else plan.paper(name)
         try:
-            all_settings(part.common)
+            settings_from(part.common)
         except ValueError as error:
-            raise InputError(f"--parts takes gradients, training, equations, chains and presets: {error}") from None
+            raise InputError(f"--parts takes gradients, training, chains and presets: {error}") from None
         planned[name] = _with_overrides(part)
     if len({part.name for part in planned.values()}) < len(names):
         raise InputError(f"--parts must have distinct names, not {parts!r}")
@@ -71,12 +71,12 @@ def _planned(root: Path) -> dict[str, plan.Part]:
 def _with_overrides(part: plan.Part) -> plan.Part:
     try:
         part = replace(part, overrides=shlex.split(common), seeds=range(seeds) if seeds else part.seeds)
-        settings = {arm: all_settings(part.flags(arm, 0, None)) for arm in part.arms}
+        settings = {arm: settings_from(part.flags(arm, 0, None)) for arm in part.arms}
     except ValueError as error:
         raise InputError(f"{'--common' if common else part.name}: {error}") from None
-    if len({repr(its_settings) for its_settings in settings.values()}) < len(settings):
+    if len({repr((plan.RECIPES.get(arm), settings[arm])) for arm in settings}) < len(settings):
         raise InputError("--common sets what the arms differ in, so two would be the same; use a preset")
-    if not (settings["grpo"]["eval_data"] and settings["grpo"]["eval_every"]):
+    if not (settings["grpo"].eval_data and settings["grpo"].eval_every):
         raise InputError(f"the preset {part.name} needs eval_data and eval_every, or there is nothing to compare")
     return part
 
@@ -97,7 +97,7 @@ def _chosen(part: plan.Part) -> plan.Part:
 
 def _device(part: plan.Part) -> torch.device:
     """A dry run plans for GPUs unless it is told otherwise, since a cluster's login node has none."""
-    device = all_settings(part.flags(next(iter(part.arms)), 0, None))["device"]
+    device = settings_from(part.flags(next(iter(part.arms)), 0, None)).device
     if dry_run:
         return torch.device("cpu" if device == "cpu" else "cuda")
     return torch.device("cuda" if use_gpu(device) else "cpu")
@@ -114,11 +114,14 @@ def _list_commands(preset: str, part: plan.Part, plans: dict[str, Plan]) -> None
     total_kept = 0.0
     for seed in part.seeds:
         for arm, memory in plans.items():
-            most, kept = disk_gb(memory, all_settings(part.flags(arm, seed, None)), keep)
+            most, kept = disk_gb(memory, settings_from(part.flags(arm, seed, None)), keep)
             total_kept += kept
             run = [f"--arms={arm}", f"--only_seed={seed}", f"--ranks={ranks}", f"--keep={keep}", "--train_only=true"]
             needs = f"memory {memory.peak_gb():.1f} of {memory.memory_gb:.0f} GB a rank on {memory.device}"
-            print(f"{shlex.join(study + run)}  # {needs}; disk up to {most:.0f} GB, and {kept:.0f} GB once finished")
+            disk = f"disk up to {most:.0f} GB, and {kept:.0f} GB once finished"
+            print(f"{shlex.join(study + run)}  # {needs}; host {memory.host_gb():.0f} GB; {disk}")
+    host_gb = max(memory.host_gb() for memory in plans.values())
+    say(f"{part.name}: under Slurm, give each run --mem={math.ceil(host_gb)}G --signal=B:TERM@900")
     say(f"{part.name}: these {len(part.seeds) * len(plans)} runs keep about {total_kept:.0f} GB. Then report with")
     say(f"  {shlex.join([*study, '--report_only=true'])}")
 
@@ -165,9 +168,6 @@ def _train_built_in(part: plan.Part, root: Path) -> None:
     if part.name == "chains" and not (root / plan.SMALL_MODEL).exists():
         pretrain(root / plan.SMALL_MODEL)
     _train_arms(_chosen(part), folder, _search(part, folder))
-    settings = all_settings(part.flags("grpo", 0, None, search=True))
-    rows = diagnose(settings["model"], Path(settings["eval_data"]), settings["max_new_tokens"])
-    write_json(folder / "diagnosis.json", {"rows": rows})
 
 
 def _report(part: plan.Part, folder: Path) -> None:
@@ -177,10 +177,6 @@ def _report(part: plan.Part, folder: Path) -> None:
     (folder / "seeds.jsonl").write_text(report.json_lines(rows), encoding="utf-8")
     report.draw(part, folder, rows)
     text = report.unlike_inputs(part, folder) + report.tables(rows)
-    if (folder / "diagnosis.json").is_file():
-        text += f"\n## {part.name}: where w falls\n\n" + report.table(
-            json.loads((folder / "diagnosis.json").read_bytes())["rows"]
-        )
     (folder / "tables.md").write_text(text, encoding="utf-8")
     print(f"\n{text}\nwritten to {folder}")
     reported = {row["arm"] for row in rows}

@@ -6,22 +6,21 @@ from itertools import product
 
 import pytest
 import torch
-from tiny import CPU, ROOT, flags, oracle, oracle_logp, relative_error, write_model
+from tiny import CPU, ROOT, flags, relative_error, write_model
 
 import train
 import update
-from engine.chat import Chat, Problem
 from engine.ranks import Ranks
-from harness.launch import all_settings
+from examples import parting
 from pretrained import load_model
-from rollout import Graded, Group
-from study import baselines, cosines, diagnose, forms, gradient
+from study import baselines, cosines, gradient
 from study.probe import Projection, Task
+from train import settings_from
 
 
 @pytest.fixture(scope="module")
 def task(tiny):
-    return Task(all_settings(flags(tiny, "unused", group_size=6, micro_batch_tokens=150, dual_clip=2)))
+    return Task(settings_from(flags(tiny, "unused", group_size=6, micro_batch_tokens=150, dual_clip=2)))
 
 
 def test_the_projection_keeps_inner_products(tiny):
@@ -35,8 +34,9 @@ def test_the_projection_keeps_inner_products(tiny):
 
 
 def test_each_arm_has_the_trainers_gradient(task, tiny):
-    model, names = task.load(str(tiny)), ["grpo", *gradient.BICC_ARMS, *forms.FORMS]
-    g = next(g for g in task.draw(model, [task.prompt(0)] * 3, [(0,), (1,), (2,)], 6) if 1 < sum(g.right) < 5)
+    model, names = task.load(str(tiny)), ["grpo", *gradient.BICC_ARMS, "parting"]
+    drawn = task.draw(model, [task.prompt(0)] * 3, [(0,), (1,), (2,)], 6)
+    g = next(g for g in drawn if 1 < sum(answer.right for answer in g.answers) < 5)
     project = Projection(model)
     measured = gradient._arm_gradients(task, model, project, g, names)
     for name in names:
@@ -45,9 +45,9 @@ def test_each_arm_has_the_trainers_gradient(task, tiny):
         settings = task.grpo(**changes)
         (group,) = update.prepare([g], settings, task.chat, model, None)
         update.set_advantages([group], settings, model, Ranks())
-        if name in forms.FORMS:
-            for answer, e in zip(group, forms.contrast(group, g.prompt, settings, task.chat, model), strict=True):
-                answer.token_advantages = forms.FORMS[name](answer, group, e)
+        if name == "parting":
+            for answer in group:
+                answer.token_advantages = parting.token_advantages(answer, group, settings)
         model.zero_grad()
         update.backward(model, [group], settings, update.count([group], Ranks()), moved=False)
         expected = project(-sum((B * B.grad).sum() for B in project._weights))
@@ -55,10 +55,11 @@ def test_each_arm_has_the_trainers_gradient(task, tiny):
 
 
 def test_the_true_gradient_is_that_of_the_expected_reward(tiny):
-    task = Task(all_settings(flags(tiny, "unused", max_new_tokens=1)))
+    task = Task(settings_from(flags(tiny, "unused", max_new_tokens=1)))
     model, prompt = task.load(str(tiny)), task.prompt(0)
     (g,) = task.draw(model, [prompt], [(0,)], 4000)
-    g.rewards, g.verdicts = [float(answer[0] < 100) for answer in g.group.answers], None
+    for answer in g.answers:
+        answer.reward = float(answer.tokens[0] < 100)
     project = Projection(model)
     exact = project(model([prompt.ids] * 100, [[token] for token in range(100)]).exp().sum())
     a, b = gradient._true_halves(task, model, project, g)
@@ -111,44 +112,6 @@ def test_a_cosine_that_is_all_noise_is_undetermined():
     noise = torch.eye(4)[:, None] * torch.tensor([1.0, -1.0])[:, None]
     found = cosines.cosines(torch.ones(4, 2, 4), {"noise": noise}, 4)["arms"]["noise"]["mean"]
     assert cosines.shown(found) == "undetermined" and json.dumps(found, allow_nan=False)
-
-
-def test_the_contrast_by_hand(tiny):
-    chat, theirs = Chat(tiny), oracle(tiny)
-    prompt, answers = chat.prompt(Problem("1 + 1?", "")), [[10, 11, 12], [10, 13], [20, 21], [10, 11, 22, 23]]
-    logp = [oracle_logp(theirs, prompt.ids, answer).detach() for answer in answers]
-    g = Graded(prompt, Group(prompt.ids, answers, logp, logp, [True] * 4), [], [1.0, 0.0, 0.0, 0.0])
-    task, model = Task(all_settings(flags(tiny, "unused"))), load_model(tiny, CPU)
-    group = task.records(g, model)
-    e, at = forms.contrast(group, prompt, task.grpo(), chat, model), prompt.question_end
-    words = [chat.encode(text) for text in forms.bicc._LATER_WORDS["after_question"]]
-    right, *wrong = (
-        oracle_logp(theirs, prompt.ids[:at] + words[0] + answers[i] + words[1] + prompt.ids[at:], answers[1])
-        for i in (0, 2, 3)
-    )
-    assert torch.allclose(e[1], right - torch.stack(wrong).exp().mean(0).log(), atol=1e-4)
-    assert not e[0].any()  # the only right answer is not its own hint
-    for form, answer in product(forms.FORMS.values(), group):
-        assert (form(answer, group, e[answer.index]) * answer.advantage >= 0).all()
-
-
-def test_a_tokens_gradient_equals_autograd_on_transformers_logits(task, tiny):
-    model, theirs, settings = load_model(tiny, CPU, trainable=False), oracle(tiny), task.grpo(bicc=True, dual_clip=3)
-    (g,) = task.draw(model, [task.prompt(0)], [(0,)], 2)
-    g.rewards, g.verdicts = [1.0, 0.0], None
-    (group,) = update.prepare([g], settings, task.chat, model, None)
-    update.set_advantages([group], settings, model, Ranks())
-    measured = diagnose.token_figures(group, settings, model)
-    assert measured["clipped"].any() and not measured["clipped"].all()
-    for name, field in (("grpo", "prompt"), ("bicc", "conditioned_prompt")):
-        expected = []
-        for answer, A in zip(group, (1, -1), strict=True):
-            prefix, tokens = getattr(answer, field), answer.tokens
-            logits = theirs(torch.tensor([prefix + tokens])).logits[0, len(prefix) - 1 : -1]
-            rho = (logits.log_softmax(1)[range(len(tokens)), tokens] - answer.sampler_logp).exp()
-            objective = torch.minimum(rho * A, rho.clamp(0.8, 1.2) * A).clamp(min=-3).mean()
-            expected.append(torch.autograd.grad(objective, logits)[0].abs().sum(1) / 2)
-        assert torch.allclose(measured[name], torch.cat(expected), atol=1e-4)
 
 
 def test_a_measurement_resumes_extends_and_keeps_to_its_folder(tiny, tmp_path_factory, tmp_path):

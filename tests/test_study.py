@@ -9,19 +9,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from harness.differences import shares
 from tiny import CPU, ROOT, oracle, oracle_logp, write_model
 
 import train
+from configurator import read_preset
 from data import load_problems
+from data.overlap import find_twins
 from engine.chat import Chat, Problem
 from harness import launch
 from harness.files import read_log
-from harness.launch import checked_settings
-from harness.sets import overlap
+from harness.intervals import paired_difference
 from pretrained import load_model
 from reward import is_correct
-from rollout import Graded, Group
-from study import checks, diagnose, disk, plan, report, run, tasks
+from study import checks, disk, plan, report, run, tasks
 from study.pretrain import pretrain
 
 
@@ -32,7 +33,8 @@ def test_the_splits_share_no_problem(tmp_path, task, held_out):
         load_problems(f"{tmp_path}/{task}/{split}.jsonl", instruction="") for split in ("train", "validation", "test")
     )
     assert len(validation) == len(test) == held_out
-    assert not overlap(train, validation + test) and not overlap(validation, test)
+    assert not find_twins(train + validation, {"test": test})["test"]
+    assert not find_twins(train, {"validation": validation})["validation"]
 
 
 def test_a_chains_solution_is_right_unless_it_slips():
@@ -55,7 +57,6 @@ def test_pretraining_learns_and_transformers_reads_the_model(tmp_path):
 @pytest.mark.parametrize(
     "part",
     [
-        plan.equations(Path()),
         plan.training(Path()),
         plan.chains(Path()),
         plan.paper("qwen3_4b"),
@@ -63,34 +64,36 @@ def test_pretraining_learns_and_transformers_reads_the_model(tmp_path):
     ],
 )
 def test_every_arm_is_valid_distinct_and_has_its_baseline(part):
-    settings = {arm: checked_settings(part.flags(arm, 0, None)) for arm in part.arms}
-    assert len({repr(sorted(chosen.items())) for chosen in settings.values()}) == len(settings)
+    settings = {arm: train.settings_from(part.flags(arm, 0, None)) for arm in part.arms}
+    assert len({repr((plan.RECIPES.get(arm), chosen)) for arm, chosen in settings.items()}) == len(settings)
     for arm, chosen in settings.items():
         base = settings[plan.baseline(arm)]
-        assert not base["bicc"] and not base["rcc"]
-        if chosen.get("bicc", True):
-            assert all(base.get(name) == chosen.get(name) for name in ("algo", "group_size"))
+        assert not base.bicc and not base.rcc
+        if chosen.bicc:
+            assert (base.algo, base.group_size) == (chosen.algo, chosen.group_size)
+
+
+def test_the_arm_called_defaults_has_train_pys_method():
+    chosen = train.settings_from(plan.training(Path()).flags("defaults", 0, None))
+    for name in [*read_preset("config/paper.py"), "algo", "kl_coef"]:
+        assert getattr(chosen, name) == getattr(train, name), name
 
 
 def test_each_arm_gets_the_rate_that_is_best_on_validation(tmp_path, monkeypatch):
-    part, peaks = plan.equations(tmp_path), dict(grpo=3e-6, bicc=3e-5, rcc=1e-5, both=1e-5, control=1e-5)
+    part, peaks = plan.training(tmp_path), dict(grpo=3e-6, bicc=3e-5, rcc=1e-5)
 
-    def train(part, runs):
+    def train_all(part, runs):
         for folder, flags in runs.items():
-            chosen = checked_settings(flags)
-            assert chosen["eval_data"].endswith("validation.jsonl") and chosen["seed"] not in part.seeds
-            score = -abs(chosen["lr"] - peaks[folder.name.partition("-")[0]])
+            chosen = train.settings_from(flags)
+            assert chosen.eval_data.endswith("validation.jsonl") and chosen.seed not in part.seeds
+            score = -abs(chosen.lr - peaks[folder.name.partition("-")[0]])
             folder.mkdir(parents=True)
             (folder / "metrics.jsonl").write_text(json.dumps({"eval/validation/pass@1": score}) + "\n")
 
-    monkeypatch.setattr(run, "_train", train)
-    assert run._search(part, tmp_path) == peaks | {"bicc-unrelated": 3e-5, "both_at_grpo_lr": 3e-6}
-
-
-def test_decisive_tokens_are_where_the_sides_part():
-    group = Group([], [[1, 2, 3, 0], [1, 5, 3, 0], [1, 2, 4, 0]], [], [], [])
-    marks = diagnose._decisive(Graded(None, group, [], [1, 0, 0]), 4)
-    assert marks.int().tolist() == [[0, 1, 1, 0], [0, 1, 0, 0], [0, 0, 1, 0]]
+    monkeypatch.setattr(run, "_train", train_all)
+    rates = run._search(part, tmp_path)
+    assert rates.items() >= peaks.items() and rates["grpo-sdpo"] == 3e-6 and rates["rcc-control"] == 1e-5
+    assert rates["bicc-after_prompt"] == rates["defaults"] == rates["both"] == 3e-5
 
 
 def test_the_tables_pair_by_seed():
@@ -102,6 +105,14 @@ def test_the_tables_pair_by_seed():
     assert "rcc − control | +0.5 ± 6.4 |" in text
     assert report._steps_to(0.5, [(0, 0.1), (10, 0.4), (20, 0.8)]) == pytest.approx(12.5)
     assert report._steps_to(0.9, [(0, 0.1), (10, 0.4)]) is None
+
+
+def test_arms_that_share_one_seed_are_paired_by_problem():
+    scores = {"grpo": [0.0, 0.5] * 200, "bicc": [0.5, 0.5] * 200, "grpo-G2": [0.0] * 400, "bicc-G2": [0.0, 0.5] * 200}
+    rest = {"part": "p", "set": "s", "seed": 0, "lr": 1, "right_if_finished": 1, "cut": 0, "length": 3}
+    text = report.tables([{"arm": arm, "pass@1": sum(x) / 400, "by_problem": x} | rest for arm, x in scores.items()])
+    # The differences have a std of 0.25, and of 0.5 in the contrast. Student's half-widths are 2.46 and 4.92.
+    assert "| +25.0 ± 2.5 † | grpo |" in text and "at G = 2 | +0.0 ± 4.9 † |" in text and "not the seed" in text
 
 
 @pytest.fixture
@@ -130,6 +141,8 @@ def test_the_listed_commands_in_any_order_give_the_one_commands_report(preset, t
     last = read_log(whole / "both/seed0/metrics.jsonl")[-1]
     assert list(rows) == ["untrained", "grpo", "rcc", "both"] and "variance_change" in rows["both"]
     assert rows["both"]["pass@1"] == pytest.approx(last["eval/arithmetic/pass@1"], abs=1e-4)
+    mean, half_width = paired_difference(*shares(whole / "grpo/seed0", whole / "both/seed0")["arithmetic"])
+    assert f"| {100 * mean:+.1f} ± {100 * half_width:.1f} † | grpo |" in (whole / "tables.md").read_text()
     assert (whole / "both/seed0/model").is_dir() and not (whole / "both/seed0/checkpoints").exists()
 
     capsys.readouterr()
@@ -174,19 +187,20 @@ def test_an_arm_that_cannot_run_stops_the_study_before_the_first_starts(preset, 
 
 
 @pytest.mark.parametrize("name, config, count", [("qwen3_4b", "Qwen3-4B-2507", 19), ("phi4_mini", "Phi-4-mini", 17)])
-def test_the_papers_arms_fit_four_gpus_and_a_few_hundred_gb(
+def test_the_papers_arms_leave_a_tenth_of_80_gb_and_say_what_else_they_need(
     tiny, public_data, tmp_path, monkeypatch, capsys, name, config, count
 ):
     """The published config with the tiny model's tokenizer, and a prompt as long as the preset allows."""
     model = shutil.copytree(tiny, tmp_path / "model")
     shutil.copy(next(public_data.glob(f"model-configs/{config}*.json")), model / "config.json")
-    longest = checked_settings([name])["max_prompt_tokens"]
+    longest = train.settings_from([name]).max_prompt_tokens
     monkeypatch.setattr(checks, "make_prompts", lambda *_: SimpleNamespace(longest=longest))
     common = f"--common=--model={model} --data=equations --eval_data=equations"
     run.main([f"--parts={name}", common, "--ranks=4", "--dry_run=true", f"--out_dir={tmp_path}/out"])
     listed, notes = capsys.readouterr()
     peaks = [float(gb) for gb in re.findall(r"memory (\S+) of 80 GB", listed)]
-    assert len(peaks) == count and max(peaks) <= 80
+    assert len(peaks) == count and max(peaks) <= 72
+    assert 80 < int(re.search(r"--mem=(\d+)G --signal=", notes)[1]) <= 100
     assert 250 < int(re.search(r"keep about (\d+) GB", notes)[1]) < 350
     assert ("would give the same prompts" in notes) == ("share60" not in listed) == (name == "phi4_mini")
 
@@ -194,7 +208,7 @@ def test_the_papers_arms_fit_four_gpus_and_a_few_hundred_gb(
 @pytest.mark.parametrize(
     "word, message",
     [
-        ("--parts=chain", "equations, chains and presets"),
+        ("--parts=chain", "training, chains and presets"),
         ("--parts=chains,chains", "distinct"),
         ("--arms=bic", "training has no arm 'bic'"),
         ("--only_seed=3", "--only_seed must be from 0 to 2"),
