@@ -1,47 +1,19 @@
 """Runs of train.py as subprocesses, one after another or side by side."""
 
 import os
-import runpy
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-import configurator
 from configurator import InputError
 from engine.ranks import cores_each
-from harness.settings import check_settings
 from harness.signals import stop_requests
 
 _TRAIN = Path(__file__).parent.parent / "train.py"
 _POLL_SECONDS = 0.1
-
-
-@cache
-def _trainer() -> dict[str, Any]:
-    return runpy.run_path(str(_TRAIN))
-
-
-def checked_settings(flags: Sequence[str]) -> dict[str, Any]:
-    """What these presets and flags set. Raises the error that train.py would give for them."""
-    chosen = configurator.parse(_trainer(), flags)
-    with configurator.applied(_trainer(), chosen) as settings:
-        check_settings(settings)
-    return chosen
-
-
-def all_settings(flags: Sequence[str]) -> dict[str, Any]:
-    """All that train.py would run with under these presets and flags, which are checked likewise."""
-    chosen = configurator.parse(_trainer(), flags)
-    if chosen.get("data", _trainer()["data"]) == "arithmetic":
-        chosen = configurator.built_in_task() | chosen
-    with configurator.applied(_trainer(), chosen) as settings:
-        check_settings(settings)
-    return settings
 
 
 def launcher(ranks: int) -> list[str]:

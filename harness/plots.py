@@ -40,6 +40,7 @@ _NOT_DRAWN = (
     "step|lr|loss|skipped|varied|margin|sampler_gap|mixed_after_resampling|context/tokens|rcc/gap"
     "|(time|variance|eval)/.*"
 )
+_CAPTION = "Each panel is against the step. A bold line over a faint one is its moving average."
 _MAX_CUSTOM_PANELS = 18
 _COLUMNS = 4
 _PANEL_INCHES = (3.9, 2.7)
@@ -84,7 +85,7 @@ def draw_curves(rows: list[dict[str, Any]], path: Path) -> None:
     panels = _panels_of(rows)
     grid_rows = max(1, math.ceil(len(panels) / _COLUMNS))
     with panel_grid(path, grid_rows, _COLUMNS, _PANEL_INCHES) as grid:
-        _set_margins(grid[0].figure)
+        grid[0].figure.supxlabel(_CAPTION, fontsize="medium")
         for axes, (title, names) in zip(grid, panels.items(), strict=False):
             _draw_panel(axes, title, names, rows)
         for axes in grid[len(panels) :]:
@@ -109,21 +110,12 @@ def _panels_of(rows: list[dict[str, Any]]) -> dict[str, list[str]]:
     return panels
 
 
-def _set_margins(figure: Any) -> None:
-    """These are fixed, since matplotlib's own layout takes almost as long as the drawing."""
-    _, height = figure.get_size_inches()
-    figure.set_layout_engine(None)
-    figure.subplots_adjust(left=0.045, right=0.99, bottom=0.6 / height, top=1 - 0.4 / height, wspace=0.24, hspace=0.4)
-    caption = "Each panel is against the step. A bold line over a faint one is its moving average."
-    figure.supxlabel(caption, y=0.1 / height, fontsize="medium")
-
-
 def _draw_panel(axes: Any, title: str, names: list[str], rows: list[dict[str, Any]]) -> None:
     for name in names:
         _plot_metric(axes, rows, name)
     if len(names) > 1 or names[0].startswith("eval/"):
         axes.legend(fontsize="small", framealpha=0.6)
-    axes.set_title(textwrap.fill(title, _TITLE_CHARACTERS), fontsize="medium", fontweight="bold", loc="left", y=1)
+    axes.set_title(textwrap.fill(title, _TITLE_CHARACTERS), fontsize="medium", fontweight="bold", loc="left")
     axes.set_xlim(0, 1.02 * max(1, rows[-1]["step"]))
     axes.locator_params("x", nbins=6, steps=[1, 2, 5, 10], integer=True)
     axes.locator_params("y", nbins=5)
@@ -177,27 +169,3 @@ def draw_bands(axes: Any, arms: Mapping[str, Sequence[Point]], metric: str, by_t
         (line,) = axes.plot(x, mean, ".-", label=arm)
         axes.fill_between(x, mean - half_width, mean + half_width, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.set(xlabel="minutes of training" if by_time else "step", ylabel=metric)
-
-
-def courses(metrics: Mapping[str, Mapping[str, Sequence[Point]]], path: Path) -> None:
-    """Several metrics against steps."""
-    with panel_grid(path, 1, len(metrics)) as panels:
-        for panel, (metric, arms) in zip(panels, metrics.items(), strict=True):
-            draw_bands(panel, arms, metric)
-        panels[0].legend()
-
-
-def differences(rows: Mapping[str, tuple[Sequence[float], float, float]], metric: str, path: Path) -> None:
-    """Each row is (the seeds' values, their mean, the half-width of its interval)."""
-    with panel_grid(path, 1, 1, inches=(7, 1 + 0.3 * len(rows))) as (panel,):
-        for y, (values, mean, half_width) in enumerate(rows.values()):
-            panel.plot(values, [y] * len(values), ".", color="0.6")
-            panel.errorbar(mean, y, xerr=np.nan_to_num(half_width), fmt="o", color="C0", capsize=3)
-        panel.axvline(0, color="black", linewidth=0.8)
-        panel.set_yticks(range(len(rows)), list(rows))
-        panel.set(xlabel=f"{metric} (mean, 95% interval and seeds)", ylim=(len(rows) - 0.5, -0.5))
-
-
-def dashboard(rows: list[dict[str, float]], path: Path) -> None:
-    """One run's metrics.jsonl, as in its own curves.png."""
-    draw_curves(rows, path)
