@@ -125,7 +125,7 @@ def _report_metric(by_arm: Arms, key: str) -> dict[str, object]:
         rows = [next(row for row in run.log if row["step"] == last_step and key in row) for run in seed_runs]
         final[arm] = {run.seed: row[key] for run, row in zip(seed_runs, rows, strict=True)}
         if score := re.fullmatch(r"eval/(.+)/.+", key):
-            functions = {grader_of(row, score[1], Settings(**seed_runs[0].settings)) for row in rows}
+            functions = {grader_of(row, score[1], Settings(**seed_runs[0].config)) for row in rows}
             graders[arm] = ", ".join(sorted(functions))
 
     first = next(iter(final))

@@ -24,7 +24,7 @@ _IGNORED = (*RECORDS, "reward_crc32", "own_head", "seed", "out_dir")
 class StoredRun:
     folder: Path
     seed: int
-    settings: dict[str, Any]  # all but the seed and out_dir
+    config: dict[str, Any]  # the entries of config.json that can tell arms apart
     version: str | None  # runs of two versions have checksums of two kinds
     code: dict[str, int]  # each file's checksum
     code_changes: list[dict[str, Any]]  # on the way, with --change_code
@@ -33,17 +33,17 @@ class StoredRun:
     @classmethod
     def read(cls, folder: Path) -> "StoredRun":
         config = with_defaults(json.loads((folder / "config.json").read_bytes()))
-        settings = {}
+        compared = {}
         for name, value in config.items():
             if name not in _IGNORED and not isinstance(value, list | dict):
-                settings[name] = value
+                compared[name] = value
         # Two runs that end with the same learning rate, or the same code, may have come to it in different ways.
         changes = config.get("changes", [])
-        settings["changes"] = [change for change in changes if change["setting"] in SCHEDULE]
+        compared["changes"] = [change for change in changes if change["setting"] in SCHEDULE]
         code_changes = [change for change in changes if change["setting"] == "code"]
         code = config.get("code") or config.get("source_crc32", {}) | {"--reward's file": config.get("reward_crc32", 0)}
         log = read_log(folder / "metrics.jsonl")
-        return cls(folder, config["seed"], settings, config.get("version"), code, code_changes, log)
+        return cls(folder, config["seed"], compared, config.get("version"), code, code_changes, log)
 
     @property
     def arm_folder(self) -> Path | None:
@@ -51,7 +51,7 @@ class StoredRun:
         return self.folder.parent if re.fullmatch(r"seed\d+", self.folder.name) else None
 
     def flags(self, names: Iterable[str]) -> str:
-        return " ".join(f"--{name}={self.settings[name]}" for name in names)
+        return " ".join(f"--{name}={self.config[name]}" for name in names)
 
 
 Arms = dict[str, list[StoredRun]]
@@ -68,7 +68,7 @@ def find_runs(pattern: str, earlier_arms: list[str]) -> list[StoredRun]:
     def position(run: StoredRun) -> tuple[int, int]:
         arm = run.folder.parent.name
         in_report = earlier_arms.index(arm) if arm in earlier_arms else len(earlier_arms)
-        return in_report, run.settings["bicc"] + run.settings["rcc"]
+        return in_report, run.config["bicc"] + run.config["rcc"]
 
     return sorted(runs, key=position)
 
@@ -108,8 +108,8 @@ def group_into_arms(runs: Iterable[StoredRun]) -> Arms:
 
 def _differing_settings(runs: Collection[StoredRun]) -> list[str]:
     """Among those that all the runs have stored, since older runs lack some."""
-    shared = set.intersection(*[set(run.settings) for run in runs])
-    return [name for name in sorted(shared) if len({repr(run.settings[name]) for run in runs}) > 1]
+    shared = set.intersection(*[set(run.config) for run in runs])
+    return [name for name in sorted(shared) if len({repr(run.config[name]) for run in runs}) > 1]
 
 
 def _split_by(runs: Iterable[StoredRun], names: list[str]) -> list[list[StoredRun]]:
