@@ -245,7 +245,7 @@ def main(names: Sequence[str] = ()) -> None:
         limit = end - time.monotonic() - sum(_PARTS[later][1] for later in waiting)
         command = [sys.executable, "-u", "-c", f"from bench.gpu import _run_part; _run_part({name!r})"]
         try:
-            subprocess.run(command, check=True, timeout=limit, cwd=Path(__file__).parent.parent)
+            subprocess.run(command, check=True, timeout=limit if _CUDA else None, cwd=Path(__file__).parent.parent)
         except subprocess.TimeoutExpired:
             failed.append(f"{name} (out of time)")
         except subprocess.SubprocessError:

@@ -10,11 +10,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from harness.differences import shares
-
 from compare import curve
 from configurator import InputError
 from harness import plots
+from harness.differences import shares
 from harness.files import read_log
 from harness.intervals import format_interval, interval, paired, paired_difference
 from harness.resume import DESCRIPTION
