@@ -27,7 +27,7 @@ _EATEN_BACKSLASH = re.compile(
                | ext (?:bf|it|rm|sf|tt|normal|style|degree|superscript|circled)? ) (?![a-zA-Z]) )
     | \r (?= (?: ight | ightarrow | ightleftharpoons | ho | angle | floor | ceil | brace | brack | [vV]ert | m )
              (?![a-zA-Z]) )
-    | \n (?= (?: eq | eg(?!\.) | ot | otin | abla | mid | leq | geq | less | gtr | subseteq | parallel | cong | exists
+    | \n (?= (?: eq(?!\d*[ ]*=) | eg(?!\.) | ot | otin | abla | mid | leq | geq | subseteq | parallel | cong | exists
                | ewline ) (?![a-zA-Z]) )
     | \n (?= e (?: \d | [ ]-? (?: \d | [a-zA-Z]\b | \\(?!cdot|times) ) ) )  # \ne before a value, and not e = 2 or e - 1
     | \n (?= u (?! [a-zA-Z(] | .*= ) ) | \A \n (?= u (?![a-zA-Z]) )  # \nu, and not a further line such as u = 2

@@ -18,8 +18,6 @@ from engine.chat import Problem
 from engine.ranks import Report
 from harness.custom_rewards import reward_terms
 from harness.grading import Grader, has_text_prompts
-from harness.prompts import Prompts, benchmark_prompts, training_problems  # noqa: F401
-from harness.prompts import make_prompts as _make_prompts
 from reward import is_readable
 
 _Reader = type[RowReader]
@@ -40,12 +38,6 @@ class Sets:
     record: dict[str, Any]  # to be stored as data_record, from which a resume makes the same sets
     note: str  # not empty if a stored run's files are unchanged but give other problems, so that data_crc32 may differ
 
-    # TEMPORARY, until harness/resume.py has switched.
-    @property
-    def data(self) -> Any:
-        reread = {"data_crc32": self.note} if self.note else {}
-        return Settings(contents=self.checksums, record=self.record, reread=lambda chat: reread)
-
 
 class _Training(NamedTuple):
     problems: list[Problem]
@@ -55,7 +47,6 @@ class _Training(NamedTuple):
 
 def load_sets(settings: Settings, report: Report, stored: dict[str, Any] | None = None) -> Sets:
     """`stored` is the config.json of a run that goes on. Such a run keeps the problems that it began with."""
-    settings = Settings(**settings) if isinstance(settings, dict) else settings  # TEMPORARY
     grader = Grader.from_settings(settings, report)
     stored = stored or {}
     record = stored.get("data_record", {})
@@ -66,30 +57,28 @@ def load_sets(settings: Settings, report: Report, stored: dict[str, Any] | None 
     validation = {"validation": held_out} if held_out else {}
     whole, eval_reader = _read_evaluation(settings, stored, commits, held_out, report)
     given = _limited(whole, settings.eval_limit)
-    same_problems = bool(stored) and _checksum(settings, problems) == stored["data_crc32"]
 
     # 2. Keep training and evaluation apart. Once a run has trained, it is the evaluation that gives way.
     left_out = record.get("left_out", "").split()
-    if not same_problems:
+    note = ""
+    if stored and _checksum(settings, problems) == stored["data_crc32"]:
+        data_crc32 = stored["data_crc32"]
+        if left_out:
+            report(f"{len(left_out)} question(s) of --data stay out of training, as when the run began")
+        same_sets = _checksum(settings, held_out, *given.values()) == stored["eval_data_crc32"]
+        given = _without_trained(given, problems, same_sets or settings.train_on_test, settings, report)
+    else:
         twins = _to_leave_out(problems, validation, whole, settings, report)
         left_out = sorted({*left_out, *map(_question_key, twins)})
         problems = _without(problems, twins)
-    elif left_out:
-        report(f"{len(left_out)} question(s) of --data stay out of training, as when the run began")
-    if same_problems:
-        same_sets = _checksum(settings, held_out, *given.values()) == stored["eval_data_crc32"]
-        given = _without_trained(given, problems, same_sets or settings.train_on_test, settings, report)
+        data_crc32 = _checksum(settings, problems)
+        if files_crc32 == record.get("data_crc32"):
+            note = "the training data is unchanged, but the code that reads it now gives other problems"
     if not problems:
         raise InputError(f"--validation={settings.validation} leaves no problem to train on")
 
-    # 3. Say what a resume must know.
-    note = ""
-    if not same_problems and files_crc32 == record.get("data_crc32"):
-        note = "the training data is unchanged, but the code that reads it now gives other problems"
-    checksums = {
-        "data_crc32": _checksum(settings, problems),
-        "eval_data_crc32": _checksum(settings, held_out, *given.values()),
-    }
+    # 3. Record what a resume must know.
+    checksums = {"data_crc32": data_crc32, "eval_data_crc32": _checksum(settings, held_out, *given.values())}
     record = {
         "data_crc32": files_crc32,
         "commits": commits,
@@ -349,7 +338,6 @@ def load_set(
     reader: _Reader = RowReader,
 ) -> list[Problem]:
     """`load_problems` under a script's settings."""
-    settings = Settings(**settings) if isinstance(settings, dict) else settings  # TEMPORARY
     flags = _reading_flags(settings)
     system_prompt = flags.pop("system_prompt")
     if re.search(r"[\ud800-\udfff]", system_prompt):
@@ -395,22 +383,3 @@ def _report_unreadable_golds(name: str, problems: list[Problem], report: Report)
 def _with_system_prompt(problem: Problem, text: str) -> Problem:
     other_turns = [turn for turn in problem.history if turn["role"] != "system"]
     return replace(problem, history=({"role": "system", "content": text}, *other_turns))
-
-
-# TEMPORARY, with the imports from harness.prompts, until their callers have switched.
-
-
-def make_prompts(sets: Sets, origin: Any, settings: Any, report: Report) -> Prompts:
-    return _make_prompts(sets.problems, sets.benchmarks, origin, Settings(**settings), report)
-
-
-def load_run_sets(settings: Any, stored: Any, report: Report) -> Sets:
-    return load_sets(Settings(**settings), report, stored)
-
-
-def stored_validation(run: Any, wording: Any, report: Report) -> Benchmarks:
-    return stored_benchmarks(run, wording | {"eval_data": "", "verified": ""}, report)
-
-
-def overlap(train: list[Problem], test: list[Problem]) -> list[Problem]:
-    return [test[index] for index in find_twins(train, {"": test})[""]]

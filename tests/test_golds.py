@@ -25,6 +25,7 @@ COMMANDS = [
 ]
 REAL_WHITE_SPACE = [
     *("x = 1\ny = 2", "d = 1\ne = 2", "v = 1\nu = 2", "v = 1\nu + v = 3", "1\ne^2", "2\ne - 1", "d) 4\ne) 5"),
+    *("x\neq1 = 2", "a\nless b"),
     *("1\t2", "x\ty", "one\tan apple", "yes\nor no", "a\nequals b", "30\nangle B", "in\tout", "x\nother", "7\textra"),
 ]
 

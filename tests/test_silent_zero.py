@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from tiny import flags, log
+from tiny import flags, log, settings
 
 import eval as evaluation
 import train
-from engine.chat import Chat, Problem
-from harness.grading import FIRST_STEPS, ConstantRewards, Grader, Response
+from engine.chat import Chat, Problem, Prompt
+from harness.grading import FIRST_STEPS, ConstantRewards, Grader
+from rollout import Answer, Group
 
 REWARDS = """
 def size(response, problem): return {"reward": len(response), "tagged": "</answer>" in response}
@@ -43,7 +44,8 @@ def said_by_ranks(spec, texts_of_ranks, act):
             return gathered
 
         said = []
-        scores = graders[rank].scores([Response(Problem("q?", "7"), t, True, []) for t in texts_of_ranks[rank]])
+        answers = [Answer([], [], truncated=False, text=text, plain_text=text) for text in texts_of_ranks[rank]]
+        scores = graders[rank].grade([Group(Prompt(Problem("q?", "7"), [], 0, 0), answers)])
         act(ConstantRewards(graders[rank], SimpleNamespace(gather=gather, say=said.append)), scores)
         return said
 
@@ -66,7 +68,6 @@ def test_a_function_or_part_is_constant_only_if_it_is_so_over_all_ranks(file):
         "upper was constant, 1 for all 3 answers to amc",
     ]
     assert said_by_ranks("", [["A"], ["B"]], evaluate) == []
-    assert "3 of 3 answers to amc got no reward" in said_by_ranks(f"{file}:never", [["A", "B"], ["C"]], evaluate)[-1]
 
 
 @pytest.mark.parametrize(
@@ -84,18 +85,18 @@ def test_training_warns_once_after_its_first_steps(file, steps, last, varies_at,
 
 def test_a_stop_string_that_the_reward_looks_for_is_named_at_the_start(file):
     said = []
-    settings = dict(reward=f"{file}:size", strict=True, stop="</answer>||Question:")
-    Grader.from_settings(settings | {"keep_stop": True}, said.append)
-    Grader.from_settings(settings | {"keep_stop": False}, said.append)
+    for keep_stop in (True, False):
+        chosen = settings(reward=f"{file}:size", stop="</answer>||Question:", keep_stop=keep_stop)
+        Grader.from_settings(chosen, said.append)
     assert len(said) == 1 and "'</answer>'" in said[0] and "--keep_stop" in said[0]
 
 
 def test_the_stop_string_is_hidden_with_a_warning_or_kept(tiny, tmp_path, file, capsys):
-    settings = dict(reward=f"{file}:stopped", stop="||".join("aeiouAEIOU0123456789"), max_steps=1, eval_every=1)
-    train.main(flags(tiny, tmp_path / "hidden", **settings))
+    changes = dict(reward=f"{file}:stopped", stop="||".join("aeiouAEIOU0123456789"), max_steps=1, eval_every=1)
+    train.main(flags(tiny, tmp_path / "hidden", **changes))
     constant = [line for line in capsys.readouterr().out.splitlines() if "stopped was constant, 0" in line]
     assert len(constant) == 2 and all("--keep_stop" in line for line in constant)  # in training, and in evaluation
-    train.main(flags(tiny, tmp_path / "kept", keep_stop=True, **settings))
+    train.main(flags(tiny, tmp_path / "kept", keep_stop=True, **changes))
     evaluation.main([f"--model={tmp_path}/kept/model", "--as_trained", f"--out={tmp_path}/e.json"])
     assert "was constant" not in capsys.readouterr().out
     last, again = log(tmp_path / "kept")[-1], json.loads((tmp_path / "e.json").read_text())
@@ -115,3 +116,10 @@ def test_every_set_gets_the_training_datas_format_and_no_special_token(tiny, tmp
     evaluation.main([f"--rescore={tmp_path}/e.responses.jsonl", f"--reward={file}:is_text"])
     for name in ("e.responses", "e.rescored.responses"):
         assert {(record["reward"], record["response"][:7]) for record in log(tmp_path, name)} == {(1, "<|bos|>")}
+
+
+def test_answers_that_an_evaluation_cannot_reward_are_counted(tmp_path, file, capsys):
+    record = dict(data="mine", question="q?", gold="", response="A", tokens=1, finished=True)
+    (tmp_path / "r.jsonl").write_text("".join(json.dumps(record | {"problem": n}) + "\n" for n in range(3)))
+    evaluation.main([f"--rescore={tmp_path}/r.jsonl", f"--reward={file}:never"])
+    assert "3 of 3 answers to mine got no reward" in capsys.readouterr().out
