@@ -28,7 +28,7 @@ def make_prompts(
     chat = Chat(origin.config_folder, settings.thinking, settings.stop, settings.keep_stop, settings.raw_prompts)
     problems = training_problems(problems, chat, settings.max_prompt_tokens, report)
     prompts = benchmark_prompts(benchmarks, chat, report)
-    length = _model_length(origin, chat, problems, prompts, settings.max_new_tokens)
+    length = _model_length(origin, chat, problems, prompts, settings)
     longest = max(chat.prompt_length(problem) for problem in heapq.nlargest(_MEASURED, problems, key=_text_bytes))
     if settings.bicc:
         shortest = chat.prompt_length(min(problems, key=_text_bytes))
@@ -89,12 +89,15 @@ def _text_bytes(problem: Problem) -> int:
 
 
 def _model_length(
-    origin: Origin, chat: Chat, problems: list[Problem], benchmarks: dict[str, list[Prompt]], max_new_tokens: int
+    origin: Origin, chat: Chat, problems: list[Problem], benchmarks: dict[str, list[Prompt]], settings: Settings
 ) -> int:
     """A length that covers every prompt with its answer. It chooses the rope table of a model that has two."""
+    max_new_tokens = settings.max_new_tokens
     # All prompts up to this length give the same model, so they need not be tokenised.
     harmless = origin.config().window - max_new_tokens
-    in_training = max(chat.prompt_length(problem, harmless) for problem in problems)
+    in_training = harmless
+    if settings.max_prompt_tokens > harmless:
+        in_training = max(chat.prompt_length(problem, harmless) for problem in problems)
     longest = in_training
     for prompts in benchmarks.values():
         longest = max(longest, *(len(prompt.ids) for prompt in prompts))
