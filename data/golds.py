@@ -42,7 +42,7 @@ def restore_backslashes(cell: Any, notes: list[str]) -> Any:
         return [restore_backslashes(item, notes) for item in cell]
     if isinstance(cell, dict):
         return {key: restore_backslashes(value, notes) for key, value in cell.items()}
-    if not isinstance(cell, str):
+    if not isinstance(cell, str) or cell.isdigit():
         return cell
     text, count = _EATEN_BACKSLASH.subn(_command_start, cell.written if isinstance(cell, TableCell) else cell)
     if not count:

@@ -1,5 +1,6 @@
 """Which problems two sets share, ignoring case, spacing, punctuation and answer instructions."""
 
+import functools
 import re
 from collections import defaultdict
 
@@ -9,8 +10,8 @@ from engine.chat import Problem
 
 Twins = dict[int, list[int]]  # from the index of a test problem to those of the same problem in the training set
 
-_USUAL_OPENINGS = ("solve the following math problem", "let's think", "please reason")  # before " step by step"
-_SENTENCE_END = re.compile(r"\n|[.?]\$?\s")
+_USUAL_OPENING = re.compile("(solve the following math problem|let's think|please reason) step by step")
+_SENTENCE_END = re.compile(r"[.?]\$?\s")
 _MAX_WORDINGS = 4  # of one problem in a training set, which may be a mix of sets with an instruction each
 
 _NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
@@ -60,13 +61,17 @@ def _shared_lines(problems: list[Problem]) -> set[str]:
 def _bare(problem: Problem, instructions: set[str]) -> str:
     """The question in lower case, without these lines or any sentence that asks for a format."""
     whole = problem.question.lower()
-    text = "\n".join([line for line in whole.split("\n") if line not in instructions]) or whole
-    for opening in _USUAL_OPENINGS:
-        text = text.replace(opening + " step by step", "\n")
-    if not asks_format(text):
-        return text
-    sentences = [sentence for sentence in _SENTENCE_END.split(text) if not asks_format(sentence)]
-    return " ".join(sentences).strip() or text
+    lines = [_bare_line(line) for line in whole.split("\n") if line and line not in instructions]
+    return " ".join(lines).strip() or whole
+
+
+@functools.lru_cache(maxsize=64)  # an instruction comes again and again
+def _bare_line(line: str) -> str:
+    if " step by step" in line:
+        line = _USUAL_OPENING.sub(". ", line)
+    if not asks_format(line):
+        return line
+    return " ".join(sentence for sentence in _SENTENCE_END.split(line) if not asks_format(sentence))
 
 
 def _letters_and_digits(text: str) -> bytes:

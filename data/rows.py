@@ -265,7 +265,9 @@ def _usual_role(speaker: str) -> str:
 
 
 def _check_prompt(question: str, history: _Messages) -> None:
-    text = question + "".join(turn["content"] for turn in history)
+    text = question
+    for turn in history:
+        text += turn["content"]
     if len(text) > MAX_CHARS:
         raise InputError(f"a prompt of {len(text):,} characters is over the limit of {MAX_CHARS:,}")
     text.encode()  # half of a surrogate pair should fail here, with its line, and not in the tokenizer
@@ -312,17 +314,19 @@ def asks_format(text: str) -> bool:
     """Whether the text says how to mark the final answer."""
     lower = text.lower()
     # The pattern is slow, so the search starts just before the first word that it needs.
-    starts = [lower.index(word) for word in ("\\boxed", "answer", "####") if word in lower]
-    if not starts:
+    if "\\boxed" not in lower and "answer" not in lower and "####" not in lower:
         return False
-    return bool(_ASKS_FORMAT.search(lower, max(0, min(starts) - len("format: the final "))))
+    start = min(lower.index(word) for word in ("\\boxed", "answer", "####") if word in lower)
+    return bool(_ASKS_FORMAT.search(lower, max(0, start - len("format: the final "))))
 
 
 def with_instruction(question: str, history: _Messages, instruction: str) -> str:
     """The question and then the instruction, unless the prompt already asks for a format."""
-    texts = [question, *(message["content"] for message in history)]
-    if not instruction or any(instruction in text or asks_format(text) for text in texts):
+    if not instruction or instruction in question or asks_format(question):
         return question
+    for message in history:
+        if instruction in message["content"] or asks_format(message["content"]):
+            return question
     return question + "\n\n" + instruction
 
 

@@ -1,6 +1,5 @@
 """A run's problems as prompts of one model: which of them fit, and the length that the model is loaded for."""
 
-import heapq
 from dataclasses import dataclass
 
 from bicc import context_budget
@@ -29,9 +28,10 @@ def make_prompts(
     problems = training_problems(problems, chat, settings.max_prompt_tokens, report)
     prompts = benchmark_prompts(benchmarks, chat, report)
     length = _model_length(origin, chat, problems, prompts, settings)
-    longest = max(chat.prompt_length(problem) for problem in heapq.nlargest(_MEASURED, problems, key=_text_bytes))
+    by_size = sorted(problems, key=lambda problem: len(_text(problem).encode()))
+    longest = max(chat.prompt_length(problem) for problem in by_size[-_MEASURED:])
     if settings.bicc:
-        shortest = chat.prompt_length(min(problems, key=_text_bytes))
+        shortest = chat.prompt_length(by_size[0])
         _report_capped_context(settings, origin.config(length).window, shortest, longest, report)
     return Prompts(chat, problems, prompts, longest, length)
 
@@ -82,10 +82,6 @@ def _text(problem: Problem) -> str:
     if not problem.history:
         return problem.question
     return " ".join([problem.question, *(turn["content"] for turn in problem.history)])
-
-
-def _text_bytes(problem: Problem) -> int:
-    return len(_text(problem).encode())
 
 
 def _model_length(
