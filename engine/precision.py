@@ -25,16 +25,10 @@ def matrices_in(dtype: torch.dtype, modules: Iterable[nn.Module]) -> Iterator[No
             for name, weight in weights.items():
                 if weight is not None and weight.dim() > 1 and weight.dtype != dtype:
                     if weight not in copies:
-                        copies[weight] = _cast(weight, dtype)
+                        copies[weight] = weight.to(dtype)
                     undo.callback(weights.update, {name: weight})
                     weights[name] = copies[weight]
         yield
-
-
-def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    if torch.is_grad_enabled():
-        return weight.to(dtype)
-    return nn.Parameter(weight.to(dtype), requires_grad=False)  # torch.compile takes a parameter's shape as fixed
 
 
 @contextmanager
@@ -47,6 +41,13 @@ def decoding(model: Any, cast_once: Iterable[nn.Module]) -> Iterator[None]:
             if hasattr(module, "merged_for_decoding"):
                 undo.enter_context(module.merged_for_decoding())
         undo.enter_context(matrices_in(model.compute_dtype, cast_once))
+
+        # torch picks a matmul's kernel by whether its weight trains, so the sampler always gets frozen ones.
+        for module in model.modules():
+            weights = module._parameters
+            if isinstance(module, nn.Linear) and "weight" in weights:
+                undo.callback(weights.update, weight=module.weight)
+                weights["weight"] = nn.Parameter(module.weight, requires_grad=False)
         yield
 
 

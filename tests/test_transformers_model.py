@@ -126,6 +126,11 @@ def test_stacked_experts_compute_in_the_dtype(source, dtype):
     assert {x.dtype for inputs in seen.inputs for x in inputs[:2]} == {getattr(torch, dtype)}
 
 
+def test_a_trainable_model_samples_with_the_bits_of_a_frozen_one(tiny):
+    models = [load_model(tiny, CPU, trainable=x, transformers_layers=True) for x in (True, False)]
+    assert torch.equal(*(samplers(sample(model, PROMPTS, KEYS, 2, SAMPLING)) for model in models))
+
+
 def test_a_frozen_model_is_never_held_in_fp32_while_it_loads(source):
     from pretrained.other_families import _from_pretrained
 
