@@ -3,9 +3,8 @@
 import heapq
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -100,11 +99,17 @@ class Plan:
         return self.needed_gb() <= self.memory_gb
 
     def advice(self, half: str) -> str:
-        """The mildest change of settings that fits, and the fewest ranks that do. `half` is the GPU's 16-bit dtype."""
+        """The first remedies that together fit, and the fewest ranks that do. `half` is the GPU's 16-bit dtype."""
         ways = []
-        for changes in _changes_from_mildest(self, half):
+        changes = {}
+        for name, value in self._remedies(half):
+            if value != getattr(self, name):
+                changes[name] = value
             if replace(self, **changes).fits():
-                ways.append(_as_flags(self, changes))
+                flags = [f"--{flag}={'auto' if x is None else str(x).lower()}" for flag, x in changes.items()]
+                if "lora_rank" in changes and not self.lora_rank:
+                    flags.append("and ten times the --lr")
+                ways.append("with " + " ".join(flags))
                 break
         for ranks in (2, 4, 8, 16):
             if self.cuda and ranks > self.ranks and replace(self, ranks=ranks).fits():
@@ -114,6 +119,17 @@ class Plan:
             return "Use a smaller --model"
         verb = "might" if self.rough else "would"
         return f"It {verb} fit " + ", or ".join(ways)
+
+    def _remedies(self, half: str) -> list[tuple[str, Any]]:
+        """First the settings that leave the results alone, then LoRA, and then shorter answers."""
+        return [
+            ("cache_gb", None),
+            ("activation_checkpointing", True),
+            ("micro_batch_tokens", min(self.micro_batch_tokens, _SMALL_MICRO_BATCH[self.device])),
+            ("dtype", half if self.cuda and self.dtype == "float32" else self.dtype),
+            ("lora_rank", min(self.lora_rank or _LORA_RANK, _LORA_RANK)),
+            *[("max_new_tokens", math.ceil(self.max_new_tokens / divisor)) for divisor in (2, 4, 8)],
+        ]
 
     @property
     def device(self) -> str:
@@ -238,43 +254,6 @@ def _largest_shard(sizes: Sequence[int], ranks: int) -> int:
     for size in sorted(sizes, reverse=True):
         heapq.heapreplace(shards, shards[0] + size)
     return max(shards)
-
-
-def _changes_from_mildest(plan: Plan, half: str) -> Iterator[dict[str, Any]]:
-    """First the settings that leave the results alone, then those with LoRA, and then with shorter answers too."""
-    harmless: dict[str, Any] = {
-        "activation_checkpointing": True,
-        "cache_gb": None,
-        "micro_batch_tokens": min(plan.micro_batch_tokens, _SMALL_MICRO_BATCH[plan.device]),
-    }
-    if plan.cuda and plan.dtype == "float32":
-        harmless["dtype"] = half
-
-    lora = {"lora_rank": min(plan.lora_rank or _LORA_RANK, _LORA_RANK)}
-    drastic_changes = [{}, lora]
-    for divisor in (2, 4, 8):
-        if plan.max_new_tokens >= divisor:
-            drastic_changes.append(lora | {"max_new_tokens": plan.max_new_tokens // divisor})
-
-    harmless = _only_new(plan, harmless)
-    for drastic in drastic_changes:
-        for count in range(len(harmless) + 1):
-            for chosen in combinations(harmless.items(), count):
-                yield dict(chosen) | _only_new(plan, drastic)
-
-
-def _only_new(plan: Plan, settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if getattr(plan, name) != value}
-
-
-def _as_flags(plan: Plan, changes: dict[str, Any]) -> str:
-    text = "with"
-    for name, value in changes.items():
-        spelled = "auto" if value is None else str(value).lower()
-        text += f" --{name}={spelled}"
-    if "lora_rank" in changes and not plan.lora_rank:
-        text += " and ten times the --lr"
-    return text
 
 
 def device_gb(device: torch.device) -> float:
