@@ -104,13 +104,13 @@ def read_split(
     root = os.path.expanduser(spec)
     matches = [root] if os.path.exists(root) else glob.glob(root, recursive=True)
     if not matches or os.path.isfile(root):
-        for line, row in read_rows(spec, header_names, report, sources):
+        for line, row in _read_rows(spec, header_names, report, sources):
             yield str(line), row
         return
     while not os.path.isdir(root or "."):  # up to the folder that a glob starts in
         root = os.path.dirname(root)
     for name in _choose_files(spec, _data_files(matches, root), split, report):
-        for line, row in read_rows(os.path.join(root, name), header_names, report, sources):
+        for line, row in _read_rows(os.path.join(root, name), header_names, report, sources):
             yield f"{name}:{line}", row
 
 
@@ -166,7 +166,7 @@ def _split_words(text: str) -> list[str]:
     return kinds
 
 
-def read_rows(
+def _read_rows(
     spec: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources | None = None
 ) -> _Rows:
     """Yield (line, row) from a path or `hf://owner/repo/file`. Parquet has no lines, so its rows count from 1.
