@@ -26,7 +26,6 @@ _MAX_PARQUET_ROWS = 5_000_000
 _BLOCK_BYTES = 2**24
 _BATCH_ROWS = 256  # of parquet that become Python objects at once
 _HEADER_LINES = 30  # how far down a table's header may be
-_NAMES_SHOWN = 4
 _HUB_TIMEOUT_SECONDS = 30
 # A revision holds no slash, unless that is written %2F or the revision is one of the hub's own refs.
 _HUB_FILE = re.compile(r"hf://(?:datasets/)?+(?P<repo>[^/@]+/[^/@]+(?:@(?:refs/(?:convert|pr)/)?+[^/]+)?)/(?P<file>.+)")
@@ -98,7 +97,7 @@ _JSON = json.JSONDecoder(parse_float=_WrittenFloat, strict=False)
 
 
 def read_split(
-    spec: str, split: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources | None = None
+    spec: str, split: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield (line, row) from one file, or ("file:line", row) from the `split` files of a folder or a glob."""
     root = os.path.expanduser(spec)
@@ -139,8 +138,7 @@ def _choose_files(spec: str, names: set[str], split: str, report: Callable[[str]
         report(f"{spec}: left out {len(others):,} file(s) of other splits, such as {min(others)}")
     are_shards = len({re.sub(r"\d+", "", Path(name).name) for name in chosen}) == 1
     if not are_shards:
-        shown = chosen if len(chosen) <= _NAMES_SHOWN else [*chosen[:_NAMES_SHOWN], "..."]
-        report(f"{spec}: read {len(chosen):,} files as one set: {', '.join(shown)}")
+        report(f"{spec}: read {len(chosen):,} files as one set: {first_few(chosen)}")
     return sorted(chosen, key=_with_padded_numbers)
 
 
@@ -166,9 +164,7 @@ def _split_words(text: str) -> list[str]:
     return kinds
 
 
-def _read_rows(
-    spec: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources | None = None
-) -> _Rows:
+def _read_rows(spec: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources) -> _Rows:
     """Yield (line, row) from a path or `hf://owner/repo/file`. Parquet has no lines, so its rows count from 1.
 
     The header of a CSV or TSV file is the line that holds most of the lower-case `header_names`.
@@ -176,7 +172,6 @@ def _read_rows(
     suffix = _format(spec)
     if suffix not in _MAX_MB:
         raise InputError(f"{spec}: expected a path or hf://owner/repo/file that ends in one of {', '.join(_MAX_MB)}")
-    sources = sources or Sources()
     path = _download(spec, sources.commits) if spec.startswith("hf://") else Path(spec).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{spec}: no such file")
@@ -199,6 +194,11 @@ def header_advice(spec: str) -> str:
     if _format(spec) not in (".csv", ".tsv"):
         return ""
     return ". If the file has no header, add a first line that names its columns, such as question and answer"
+
+
+def first_few(names: list[str], count: int = 6) -> str:
+    """The start of a list of files or lines, for a message."""
+    return ", ".join(names[:count]) + (", ..." if len(names) > count else "")
 
 
 def _format(spec: str) -> str:
@@ -391,20 +391,15 @@ def _arrow_rows(spec: str, path: Path) -> _Rows:
         if count > _MAX_PARQUET_ROWS:
             raise InputError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
         if pa.float32() in schema.types:  # widen by way of text, or 0.1 becomes 0.10000000149
-            as_text = _retyped(schema, pa.string())
-            as_double = _retyped(schema, pa.float64())
+            as_text, as_double = (
+                pa.schema(column.with_type(wider) if column.type == pa.float32() else column for column in schema)
+                for wider in (pa.string(), pa.float64())
+            )
             batches = (batch.cast(as_text).cast(as_double) for batch in batches)
         rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         yield from enumerate(rows, 1)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{spec}: not a readable {kind} file: {error}") from None
-
-
-def _retyped(schema: Any, new_type: Any) -> Any:
-    """The Arrow schema with `new_type` in place of float32."""
-    import pyarrow as pa
-
-    return pa.schema(column.with_type(new_type) if column.type == pa.float32() else column for column in schema)
 
 
 # Cells as pandas and numpy write them

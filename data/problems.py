@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from configurator import InputError
-from data.files import Sources, header_advice, read_split
+from data.files import Sources, first_few, header_advice, read_split
 from data.rows import MissingColumn, Reading, Row, RowReader, column_names, find_cell, with_instruction
 from engine.chat import Problem
 from pretrained.hub import split_revision
@@ -31,9 +31,6 @@ NAMED = {  # the data set on the hub, and the file in it
     "aime25": ("math-ai/aime25", "test.jsonl"),
     "gsm8k": ("openai/gsm8k", "main/{split}-00000-of-00001.parquet"),
 }
-
-_LINES_SHOWN = 6
-_SOURCES_SHOWN = 3
 
 Benchmarks = dict[str, list[Problem]]  # by name
 
@@ -163,10 +160,7 @@ def set_names(specs: str) -> dict[str, str]:
 
 def some_sources(problems: list[Problem]) -> str:
     """Where the first few of these problems stand, for a message."""
-    sources = [problem.source for problem in problems[:_SOURCES_SHOWN]]
-    if len(problems) > _SOURCES_SHOWN:
-        sources.append("...")
-    return ", ".join(sources)
+    return first_few([problem.source for problem in problems], 3)
 
 
 def _is_built_in(spec: str) -> bool:
@@ -220,19 +214,6 @@ def _address(spec: str, split: str) -> str:
     raise InputError(f"unknown data set {spec!r}.{hint} Give a file, hf://owner/repo/file or: {', '.join(names)}")
 
 
-def pick(count: int, key: tuple[int, ...], position: int) -> int:
-    """The index at `position` of an endless stream of shuffled epochs. It is pure, so a resumed run needs no cursor."""
-    epoch, offset = divmod(position, count)
-    return _permutation(count, key, epoch)[offset]
-
-
-@functools.lru_cache(maxsize=8)
-def _permutation(count: int, key: tuple[int, ...], epoch: int) -> list[int]:
-    # Of the random module, only random() is promised to stay the same across Python versions.
-    rng = random.Random(",".join(map(str, (*key, epoch))))
-    return sorted(range(count), key=lambda _: rng.random())
-
-
 class _DistinctRows:
     """Takes rows one by one, and keeps account of every row that is changed or left out."""
 
@@ -240,7 +221,6 @@ class _DistinctRows:
         self._first: dict[_Key, _Entry] = {}
         self._conflicts: dict[_Key, list[str]] = {}
         self._noted: dict[str, list[str]] = defaultdict(list)  # what was done, and to which lines
-        self._repeats: list[str] = []
         self._blanks: list[str] = []
         self._empty_column_advice = ""
 
@@ -257,7 +237,7 @@ class _DistinctRows:
         if first is None:
             self._first[key] = entry
         elif reader.agree(first.reading, reading):
-            self._repeats.append(entry.line)
+            self._noted["duplicate row(s) merged"].append(entry.line)
         else:
             self._conflicts.setdefault(key, [first.line]).append(entry.line)
 
@@ -285,8 +265,6 @@ class _DistinctRows:
 
     def notes(self) -> list[str]:
         notes = [_note(len(lines), what, lines) for what, lines in self._noted.items()]
-        if self._repeats:
-            notes.append(_note(len(self._repeats), "duplicate row(s) merged", self._repeats))
         if self._conflicts:
             lines = [line for group in self._conflicts.values() for line in group]
             notes.append(_note(len(self._conflicts), "question(s) with conflicting answers left out", lines))
@@ -305,10 +283,10 @@ def _content(row: Row) -> Row:
 
 
 def _note(count: int, what: str, lines: list[str]) -> str:
-    shown = lines[:_LINES_SHOWN]
-    if len(lines) > _LINES_SHOWN:
-        shown.append("...")
-    return f"{count:,} {what} (line {', '.join(shown)})"
+    return f"{count:,} {what} (line {first_few(lines)})"
+
+
+# The built-in task
 
 
 def _arithmetic(side: str) -> list[tuple[str, str]]:
@@ -337,3 +315,19 @@ def _sides(operations: list[_Operation], held_out: int) -> dict[str, list[_Opera
 def _scramble(item: object) -> bytes:
     """A sort key that looks random, and is the same under every version of Python."""
     return hashlib.sha256(repr(item).encode()).digest()
+
+
+# The order of training
+
+
+def pick(count: int, key: tuple[int, ...], position: int) -> int:
+    """The index at `position` of an endless stream of shuffled epochs. It is pure, so a resumed run needs no cursor."""
+    epoch, offset = divmod(position, count)
+    return _permutation(count, key, epoch)[offset]
+
+
+@functools.lru_cache(maxsize=8)
+def _permutation(count: int, key: tuple[int, ...], epoch: int) -> list[int]:
+    # Of the random module, only random() is promised to stay the same across Python versions.
+    rng = random.Random(",".join(map(str, (*key, epoch))))
+    return sorted(range(count), key=lambda _: rng.random())

@@ -19,7 +19,9 @@ ROWS = [{"question": 'Café, "1; 2"\nand ×?', "answer": "3"}, {"question": "Hal
 def read(path, content=None, notes=None):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(_read_rows(str(path), {"question", "answer"}, ([] if notes is None else notes).append))
+    return list(
+        _read_rows(str(path), {"question", "answer"}, ([] if notes is None else notes).append, datafiles.Sources())
+    )
 
 
 def as_text(rows, suffix, delimiter=","):
