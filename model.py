@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.attention import sdpa
-from engine.logprobs import PerToken, PrefixCache, by_answer, in_chunks, token_scores
+from engine.logprobs import PerToken, PrefixCache, by_answer, token_scores
 from engine.memory import recomputed
 from engine.precision import autocast
 from engine.transformers_model import TransformersModel
@@ -177,9 +177,6 @@ class Decoder(nn.Module):
                 k, v = prefix_cache(layer, k, v)
             return tree.attend(layer, q, k, v, self.attention)
 
-        def score(hidden: Tensor, targets: Tensor) -> Tensor:
-            return token_scores(self.logits(hidden), targets, temperature, extra)
-
         # A prediction is a pair (the predicting token's index in the row, the target). Answers that open alike share
         # their first predictions, so each distinct one is numbered and scored once.
         predictions: dict[tuple[int, int], int] = {}
@@ -190,7 +187,7 @@ class Decoder(nn.Module):
         predictors, targets = torch.tensor(list(predictions), device=self.device).unbind(1)
 
         hidden = self.hidden(tree.tokens, tree.positions, attend)
-        scores = in_chunks(score, take(hidden, predictors - cached), targets, self.config.vocab_size)
+        scores = token_scores(self, take(hidden, predictors - cached), targets, temperature, extra)
         return by_answer(take(scores, predictors.new_tensor(numbers)), answers)
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
-from engine.logprobs import PerToken, PrefixCache, by_answer, in_chunks, token_scores
+from engine.logprobs import PerToken, PrefixCache, by_answer, token_scores
 from engine.memory import recomputed
 from engine.precision import autocast, matrices_in
 
@@ -48,7 +48,7 @@ class TransformersModel(nn.Module):
         self.wrapped = wrapped
         self.compute_dtype = torch.float32  # of matmuls and attention
         self.activation_checkpointing = False
-        self.not_loaded: dict[str, Path] = {}  # the source's tensors that transformers has no use for, and their files
+        self.not_loaded: list[str] = []  # the source's tensors that transformers has no use for
         self._body_output: Any = None  # for one token; see `logits`
         embed = wrapped.get_input_embeddings()
         embed.padding_idx = None  # or else that token's vector would get no gradient, though it is often the EOS
@@ -104,12 +104,9 @@ class TransformersModel(nn.Module):
             predicts[row, len(prefix) - 1 : len(text)] = True
         targets = torch.tensor([token for answer in answers for token in answer], device=self.device)
 
-        def score(hidden: Tensor, targets: Tensor) -> Tensor:
-            return token_scores(self.logits(hidden), targets, temperature, extra)
-
         with self._block_by_block():
             hidden, _ = self.hidden(tokens.to(self.device), use_cache=False)
-        scores = in_chunks(score, hidden[predicts], targets, self.config.vocab_size)
+        scores = token_scores(self, hidden[predicts], targets, temperature, extra)
         trained = [p for p in self.parameters() if p.requires_grad]
         return by_answer(_ReachesAllWeights.apply(scores, *trained), answers)
 
@@ -133,7 +130,7 @@ class TransformersModel(nn.Module):
         """
         token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
         with (
-            _forward_as(self._body(), lambda *_, **__: self._body_output),
+            patch.object(self._body(), "forward", lambda *_, **__: self._body_output),
             self.head.register_forward_pre_hook(lambda head, arguments: hidden[None]),
         ):
             return self._run(token, use_cache=False).logits.squeeze(0).float()
@@ -183,7 +180,7 @@ class TransformersModel(nn.Module):
                 forward = partial(run, block, block.forward)
                 if self.activation_checkpointing:
                     forward = partial(recomputed, forward)
-                undo.enter_context(_forward_as(block, forward))
+                undo.enter_context(patch.object(block, "forward", forward))
             outside_blocks = set(self.text_part.modules()) - set(blocks.modules())
             undo.enter_context(matrices_in(self.compute_dtype, outside_blocks))
             yield
@@ -194,18 +191,6 @@ class TransformersModel(nn.Module):
             return nullcontext()
         has_flash = self.compute_dtype != torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
         return nullcontext() if has_flash else _UngroupedQueries()
-
-
-@contextmanager
-def _forward_as(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    patched = vars(module).get("forward")  # by a fork, or else the class's own applies
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if patched:
-            module.forward = patched
 
 
 class _UngroupedQueries(TorchFunctionMode):

@@ -3,13 +3,12 @@
 import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -18,7 +17,7 @@ from engine.lora import Layout
 from engine.precision import rounded_at_random
 from engine.transformers_model import TransformersModel
 from model import Config, Decoder, Model
-from pretrained.other_families import transformers_lora_layout
+from pretrained.other_families import Tensors, transformers_lora_layout
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "phi3": "Phi3"}
 _ONLY_VALUE = {  # config fields of which the decoder implements one value
@@ -198,18 +197,8 @@ def has_transformers_names(checkpoint: Path) -> bool:
 # Reading and writing the weights
 
 
-def has_own_head(files: list[Path]) -> bool:
-    """A merge can leave a head that differs from the embedding, though the config still says that they are tied."""
-    pair = []
-    for path in files:
-        with suppress(SafetensorError), safe_open(path, "pt") as file:  # load_decoder names a damaged file
-            names = {"lm_head.weight", "model.embed_tokens.weight"} & set(file.keys())
-            pair += [file.get_tensor(name) for name in names]
-    return len(pair) == 2 and not torch.equal(*pair)
-
-
 def load_decoder(
-    folder: Path, files: list[Path], config: Config, device: torch.device, matrices: torch.dtype, merged_lora: bool
+    folder: Path, stored: Tensors, config: Config, device: torch.device, matrices: torch.dtype, merged_lora: bool
 ) -> Decoder:
     """Matrices are held in the dtype `matrices`, and vectors in fp32."""
     with torch.device("meta"):
@@ -228,27 +217,16 @@ def load_decoder(
         model.load_state_dict(empty, assign=True)
 
     missing = dict(hub_tensors(model, folder))
-    for path in files:
-        try:
-            _read_weights(path, missing, config.tied, merged_lora)
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged: {error}") from None
+    for name, tensor in stored.items():
+        if name.endswith("rotary_emb.inv_freq") or (config.tied and name == "lm_head.weight"):
+            continue
+        if name not in missing or missing[name].shape != tensor.shape:
+            raise InputError(f"{folder}: {name} of shape {tuple(tensor.shape)} does not fit config.json, or model.py")
+        weight = missing.pop(name)
+        weight.copy_(rounded_at_random(tensor.float(), weight.dtype) if merged_lora else tensor)
     if lacking := [name for name in missing if name not in added]:
         raise InputError(f"the weights in {folder} lack {lacking[0]} ({len(lacking)} tensors in all)")
     return model.to(device)
-
-
-def _read_weights(path: Path, missing: dict[str, Tensor], tied: bool, merged_lora: bool) -> None:
-    """Copy each tensor of the file into its entry of `missing`, and remove that entry."""
-    with safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118 (not a dict)
-            if name.endswith("rotary_emb.inv_freq") or (tied and name == "lm_head.weight"):
-                continue
-            tensor = file.get_tensor(name)
-            if name not in missing or missing[name].shape != tensor.shape:
-                raise InputError(f"{path}: {name} of shape {tuple(tensor.shape)} does not fit config.json, or model.py")
-            weight = missing.pop(name)
-            weight.copy_(rounded_at_random(tensor.float(), weight.dtype) if merged_lora else tensor)
 
 
 def save_decoder_weights(model: Decoder, state: dict[str, Tensor], source: Path, target: Path) -> bool:

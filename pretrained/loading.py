@@ -7,27 +7,24 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from configurator import InputError
 from engine.lora import ALPHA, adapted_layers, add_adapters, merged_state
 from engine.transformers_model import TransformersConfig, TransformersModel
 from model import Config, Decoder, Model
-from pretrained.decoder import NotInModelPy, has_own_head, load_decoder, lora_layout, parse_config, save_decoder_weights
+from pretrained.decoder import NotInModelPy, load_decoder, lora_layout, parse_config, save_decoder_weights
 from pretrained.hub import download_model, split_revision
-from pretrained.other_families import (
-    load_transformers_model,
-    read_transformers_config,
-    save_transformers_weights,
-    without_weights,
-)
+from pretrained.other_families import load_transformers_model, read_transformers_config, save_transformers_weights
 
 SMALL_FILES = [  # patterns of all that is downloaded and exported beside the weights
     "config.json",
@@ -71,6 +68,17 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
 
 
+def _stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """The folder's tensors by name. They are views of its files, so none is read until it is used."""
+    tensors = {}
+    for path in weight_files(folder):
+        try:
+            tensors |= load_file(path)
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+    return tensors
+
+
 def _refuse_an_adapter(folder: Path) -> None:
     if (folder / "adapter_config.json").is_file():
         raise InputError(
@@ -98,8 +106,14 @@ def read_config(folder: Path, length: int = 0, transformers_layers: bool = False
     raw = _read_json(path)
     if any(part.get("quantization_config") for part in _with_nested(raw)):
         raise InputError(f"{path} has a quantization_config, and quantised weights cannot train; use a bfloat16 copy")
+    config: Config | TransformersConfig
     try:
-        config = _config_for_layers(folder, raw, length, transformers_layers)
+        if transformers_layers:
+            config = read_transformers_config(folder, raw, length, "--transformers_layers is set")
+        else:
+            config = parse_config(raw, length)
+    except NotInModelPy as feature:
+        config = read_transformers_config(folder, raw, length, f"model.py does not implement {feature}")
     except KeyError as error:
         raise InputError(f"{path} lacks the field {error}") from None
     if length > config.window:
@@ -108,15 +122,6 @@ def read_config(folder: Path, length: int = 0, transformers_layers: bool = False
             f"past the model's max_position_embeddings of {config.window}"
         )
     return config
-
-
-def _config_for_layers(folder: Path, raw: dict[str, Any], length: int, forced: bool) -> Config | TransformersConfig:
-    if forced:
-        return read_transformers_config(folder, raw, length, "--transformers_layers is set")
-    try:
-        return parse_config(raw, length)
-    except NotInModelPy as feature:
-        return read_transformers_config(folder, raw, length, f"model.py does not implement {feature}")
 
 
 def _with_nested(raw: dict[str, Any]) -> list[dict[str, Any]]:
@@ -141,7 +146,10 @@ def describe_config(folder: Path) -> dict[str, Any]:
 def parameter_sizes(config: Config | TransformersConfig, lora_rank: int = 0) -> tuple[list[int], int]:
     """The size of each trained tensor, and the number of frozen weights. No weights are read."""
     with torch.device("meta"):
-        model = Decoder(config) if isinstance(config, Config) else without_weights(config)
+        if isinstance(config, Config):
+            model: Model = Decoder(config)
+        else:
+            model = TransformersModel(config, config.model_class(deepcopy(config.whole)))
         if lora_rank:
             add_adapters(model, lora_layout(model, fused=False), lora_rank)
     trained = [p.numel() for p in model.parameters() if p.requires_grad]
@@ -167,16 +175,18 @@ def load_model(
     weights are rounded to half precision at random, as that run's sampler did, which keeps their small updates.
     """
     config = read_config(folder, length, transformers_layers)
-    files = weight_files(folder)
+    stored = _stored_tensors(folder)
     matrices = torch.float32 if trainable else compute_dtype(device, dtype)
     model: Model
     if isinstance(config, Config):
-        if config.tied and own_head and has_own_head(files):
+        # A merge can leave a head that differs from the embedding, though the config still says that they are tied.
+        pair = [stored[name] for name in ("lm_head.weight", "model.embed_tokens.weight") if name in stored]
+        if config.tied and own_head and len(pair) == 2 and not torch.equal(*pair):
             config = replace(config, tied=False)
-        model = load_decoder(folder, files, config, device, matrices, merged_lora)
+        model = load_decoder(folder, stored, config, device, matrices, merged_lora)
     else:
         _note_slower_layers(folder, config.reason)
-        model = load_transformers_model(folder, files, config, device, matrices, merged_lora)
+        model = load_transformers_model(folder, stored, config, device, matrices, merged_lora)
     model.compute_dtype = compute_dtype(device, dtype)
     if isinstance(model, TransformersModel) and not model.split_off_head():
         raise InputError(f"the logits of {type(model.wrapped).__name__} cannot be computed apart from its layers")
@@ -239,7 +249,8 @@ def export_model(model: Model, source: Path, target: Path, load_exact: Callable[
     target.mkdir(parents=True, exist_ok=True)
     config = _read_json(source / "config.json")
     if isinstance(model, TransformersModel):
-        save_transformers_weights(model, state, target)
+        stored = _stored_tensors(source) if model.not_loaded else {}  # a run may outlive its source's weights
+        save_transformers_weights(model, state, {name: stored[name] for name in model.not_loaded}, target)
     else:
         config["tie_word_embeddings"] = save_decoder_weights(model, state, source, target)
 

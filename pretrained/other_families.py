@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -19,6 +18,8 @@ from configurator import InputError
 from engine.lora import Layout
 from engine.precision import rounded_at_random
 from engine.transformers_model import TransformersConfig, TransformersModel
+
+Tensors = dict[str, Tensor]  # by name
 
 _NO_LIMIT = 2**30  # the window of a model that names none, and so has no table of positions
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
@@ -73,16 +74,12 @@ def _model_class(config: Any, raw: dict[str, Any]) -> Any:
     """The class that the model was published under. With a vision tower, that is the class that has the tower."""
     import transformers
 
-    family = raw["model_type"]
-    if config.is_encoder_decoder:
-        raise InputError(f"architecture {family!r} is an encoder-decoder, and only causal language models can train")
     mappings = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if not classes or is_encoder:
-        raise InputError(f"architecture {family!r} is not a causal language model")
-    if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):  # as in PaliGemma
-        raise InputError(f"architecture {family!r} is not a causal language model, since its text attends both ways")
+    attends_both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+    if not classes or is_encoder or config.is_encoder_decoder or attends_both_ways:
+        raise InputError(f"architecture {raw['model_type']!r} is not a causal, decoder-only language model")
     if not raw.get("architectures"):
         return classes[0]
 
@@ -135,7 +132,7 @@ def _fix_window(text: Any, length: int) -> int:
 
 def load_transformers_model(
     folder: Path,
-    files: list[Path],
+    stored: Tensors,
     config: TransformersConfig,
     device: torch.device,
     matrices: torch.dtype,
@@ -155,7 +152,7 @@ def load_transformers_model(
         # A copy, because the loaded tensor may be a view of the file or of another tensor.
         weight.data = value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
     model = TransformersModel(config, wrapped.to(device))
-    model.not_loaded = _not_loaded(wrapped, files, report["unexpected_keys"])
+    model.not_loaded = _not_loaded(wrapped, stored, report["unexpected_keys"])
     return model
 
 
@@ -182,27 +179,17 @@ def _from_pretrained(folder: Path, config: TransformersConfig, matrices: torch.d
                 ignore_mismatched_sizes=True,  # the report names them
                 output_loading_info=True,
             )
-    except (SafetensorError, ImportError) as error:
+    except ImportError as error:
         raise InputError(f"transformers cannot load the weights in {folder}: {error}") from None
 
 
-def _not_loaded(wrapped: Any, files: list[Path], unexpected: set[str]) -> dict[str, Path]:
-    """The stored tensors that the model has no use for, with their files. A family can keep some out of the report."""
+def _not_loaded(wrapped: Any, stored: Tensors, unexpected: set[str]) -> list[str]:
+    """The stored tensors that the model has no use for. A family can keep some out of the report."""
     patterns = wrapped._keys_to_ignore_on_load_unexpected or ()
-    found: dict[str, Path] = {}
-    for path in files:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-        found |= {name: path for name in names if name in unexpected or any(re.search(p, name) for p in patterns)}
+    found = [name for name in stored if name in unexpected or any(re.search(p, name) for p in patterns)]
     # A pattern can match a weight that did load, as GPT-2's "attn.bias" does "c_attn.bias".
     loaded = list(wrapped.state_dict())
-    return {name: path for name, path in found.items() if not any(own.endswith(name) for own in loaded)}
-
-
-def without_weights(config: TransformersConfig) -> TransformersModel:
-    """The model on the meta device, where tensors have shapes and no values."""
-    with torch.device("meta"):
-        return TransformersModel(config, config.model_class(deepcopy(config.whole)))
+    return [name for name in found if not any(own.endswith(name) for own in loaded)]
 
 
 def transformers_lora_layout(model: TransformersModel) -> Layout:
@@ -224,8 +211,8 @@ def transformers_lora_layout(model: TransformersModel) -> Layout:
     return layout
 
 
-def save_transformers_weights(model: TransformersModel, state: dict[str, Tensor], target: Path) -> None:
-    """Write `state` as target/model.safetensors, in fp32, under the names and in the layout of the source."""
+def save_transformers_weights(model: TransformersModel, state: Tensors, not_loaded: Tensors, target: Path) -> None:
+    """Write both as target/model.safetensors, in fp32, under the names and in the layout of the source."""
     copies: dict[tuple[int, torch.Size], Tensor] = {}  # tied weights must stay one tensor, to be stored once
     tensors = {}
     for name, tensor in state.items():
@@ -235,18 +222,11 @@ def save_transformers_weights(model: TransformersModel, state: dict[str, Tensor]
         tensors[name.removeprefix("wrapped.")] = copies[identity]
     model.wrapped.save_pretrained(target, state_dict=tensors, max_shard_size="100TB")
     (target / "generation_config.json").unlink(missing_ok=True)  # the export gets the source's own, if it has one
-    if model.not_loaded:  # other loaders expect these, and save_pretrained could rename them
-        _add_tensors(target / "model.safetensors", model.not_loaded)
-
-
-def _add_tensors(path: Path, sources: dict[str, Path]) -> None:
-    tensors = load_file(path)
-    for name, source in sources.items():
-        with safe_open(source, "pt") as file:
-            tensors.setdefault(name, _in_fp32(file.get_tensor(name)))
-    longer = path.with_suffix(".tmp")  # the tensors are views of the file that this replaces
-    save_file(tensors, longer, metadata={"format": "pt"})
-    longer.replace(path)
+    if not_loaded:  # other loaders expect these, and save_pretrained could rename them
+        tensors = {name: _in_fp32(tensor) for name, tensor in not_loaded.items()}
+        tensors |= load_file(target / "model.safetensors")  # views of that file, so it cannot be written in place
+        save_file(tensors, target / "model.tmp", metadata={"format": "pt"})
+        (target / "model.tmp").replace(target / "model.safetensors")
 
 
 def _in_fp32(tensor: Tensor) -> Tensor:

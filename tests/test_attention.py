@@ -1,14 +1,14 @@
 """Attention over a tree and chunked logits, against the formulas in fp64."""
 
 import random
-from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tiny import CPU, relative_error
 
 from engine.attention import sdpa
-from engine.logprobs import MAX_LOGITS, in_chunks, token_scores
+from engine.logprobs import MAX_LOGITS, token_scores
 from engine.tree import Tree
 
 
@@ -45,8 +45,8 @@ def test_logits_in_chunks_have_the_formulas_log_probs_and_gradients(monkeypatch,
     torch.manual_seed(0)
     hidden, weight = (torch.randn(rows, 200).div(4).requires_grad_() for rows in (45, 700))
     targets, grad = torch.randint(700, (45,)), torch.randn(45)
-    score = partial(token_scores, temperature=0.7, extra=None)
-    ours = in_chunks(lambda x, tokens: score(x @ weight.T, tokens), hidden, targets, 700).flatten()
+    model = SimpleNamespace(logits=lambda x: x @ weight.T, config=SimpleNamespace(vocab_size=700))
+    ours = token_scores(model, hidden, targets, 0.7, None).flatten()
     exact = (hidden.double() @ weight.double().T / 0.7).log_softmax(1)[range(45), targets]
     pairs = zip(*([y, *torch.autograd.grad(y, [hidden, weight], grad)] for y in (ours, exact)), strict=True)
     assert all(relative_error(a, b) < 2e-6 for a, b in pairs)

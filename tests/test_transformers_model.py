@@ -434,8 +434,8 @@ def test_a_feature_that_model_py_lacks_is_never_ignored(tmp_path, capsys, fields
 @pytest.mark.parametrize(
     "config, named",
     [
-        (dict(model_type="t5"), "'t5' is an encoder-decoder"),
-        (dict(model_type="bart"), "'bart' is an encoder-decoder"),
+        (dict(model_type="t5"), "'t5' is not a causal, decoder-only"),
+        (dict(model_type="bart"), "'bart' is not a causal, decoder-only"),
         (dict(model_type="bert"), "'bert' is not a causal"),
         (dict(model_type="rwkv"), "'rwkv' has no cache"),
         (dict(model_type="paligemma"), "'paligemma' is not a causal"),
@@ -462,7 +462,7 @@ def test_what_cannot_work_is_refused_by_name_before_the_weights_download(tmp_pat
         (dict(intermediate_size=64), "does not fit config.json"),
         (dict(num_hidden_layers=3), "lack model.layers.2"),
         (dict(max_position_embeddings=50), "max_position_embeddings"),
-        ({}, "cannot load the weights in"),
+        ({}, "model.safetensors is damaged"),
     ],
 )
 def test_weights_that_do_not_fit_are_named(source, tmp_path, fields, named):
