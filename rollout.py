@@ -87,6 +87,9 @@ class Answer:
     entropy: Tensor = torch.empty(0)  # of the distribution that each token was drawn from
     truncated: bool = False  # it reached max_new_tokens before it ended
 
+    # train.py sets this.
+    problem_index: int = 0  # in run.problems
+
     # The grader sets these.
     text: str = ""
     plain_text: str = ""  # without special tokens
@@ -133,11 +136,18 @@ class Answer:
         self.sampler_logp = torch.cat([self.sampler_logp, logp])
         self.entropy = torch.cat([self.entropy, entropy])
 
+    def keep_first(self, length: int) -> None:
+        """Drop all tokens after these."""
+        self.tokens = self.tokens[:length]
+        self.sampled = self.sampled[:length]
+        self.sampler_logp = self.sampler_logp[:length]
+        self.entropy = self.entropy[:length]
+
     def insert(self, tokens: list[int], sampling: Sampling) -> None:
         """Add tokens that the policy did not write, such as a tool's result. They must fit in max_new_tokens too."""
-        tokens = tokens[: sampling.max_new_tokens - len(self.tokens)]
         zeros = torch.zeros(len(tokens))
         self.add(tokens, zeros, zeros, sampled=False)
+        self.keep_first(sampling.max_new_tokens)
 
 
 @dataclass
@@ -219,8 +229,9 @@ def _uniform(answer: Answer, sampling: Sampling) -> Tensor:
 
 def _end_turn(answer: Answer, tokens: list[int], logp: Tensor, entropy: Tensor, sampling: Sampling) -> None:
     end = sampling.end_of(tokens)
-    length = end or len(tokens)
-    answer.add(tokens[:length], logp[:length], entropy[:length])
+    length = len(answer.tokens) + (end or len(tokens))
+    answer.add(tokens, logp, entropy)
+    answer.keep_first(length)
     answer.truncated = not end
 
 
