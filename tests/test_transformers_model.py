@@ -359,7 +359,9 @@ def test_a_whole_run_with_the_flag_equals_model_pys_and_evaluates(tiny, tmp_path
         train.main(flags(folder, tmp_path / str(forced), transformers_layers=forced, **changes))
         assert capsys.readouterr().out.count("transformers' layers run this model") == forced
     for native, forced in zip(log(tmp_path / "False"), log(tmp_path / "True"), strict=True):
-        assert forced == pytest.approx(native, rel=1e-2, abs=1e-4)
+        assert forced.keys() == native.keys()
+        for name, value in native.items():
+            assert forced[name] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-2, abs=1e-4))
     assert relative_error(*(oracle(tmp_path / f"{x}/best")(IDS).logits for x in (False, True))) < 1e-3
     with pytest.raises(SystemExit, match="--transformers_layers"):
         train.main(flags(folder, tmp_path / "True", **changes | dict(max_steps=2)))
