@@ -153,27 +153,30 @@ def next_problems(run: Run, step: int, attempt: int) -> list[int]:
 def sample_and_grade(run: Run, decoder: Model, step: int, report: StepReport) -> dict[int, Group]:
     """This rank's graded groups, by their index among the step's prompts_per_step."""
     graded: dict[int, Group] = {}
-    problem_of: dict[int, int] = {}
     todo = list(run.ranks.share(prompts_per_step))
     resample = OBJECTIVES[algo].resample
     attempts = 1 + dapo_rounds if resample else 1
     for attempt in range(attempts):
         chosen = next_problems(run, step, attempt)
-        problem_of |= {i: chosen[i] for i in todo}
         prompts = [run.chat.prompt(run.problems[chosen[i]]) for i in todo]
         keys = [(seed, step, attempt, i) for i in todo]
         groups = rollout.respond(decoder, run.chat, prompts, keys, group_size, run.sampling)
         with report.grading(groups):
             run.grade(groups)
-        graded.update(zip(todo, groups, strict=True))
+        for i, group in zip(todo, groups, strict=True):
+            graded[i] = group
+            for answer in group.answers:
+                answer.problem_index = chosen[i]
         if attempt == 0:  # later attempts select for mixed groups, which would bias the figures
             report.add_rollout(groups)
         todo = [i for i in todo if not graded[i].mixed]  # DAPO tries again where all are right, or all wrong
     if resample:
         report.add("mixed_after_resampling", [group.mixed for group in graded.values()])
 
-    own = [(i, [answer.reward for answer in group.rewarded], problem_of[i]) for i, group in graded.items()]
-    run.state["last_rewards"] = [[problem, rewards] for _, rewards, problem in sorted(update.gather(run.ranks, own))]
+    own = []
+    for i, group in graded.items():
+        own.append((i, group.answers[0].problem_index, [answer.reward for answer in group.rewarded]))
+    run.state["last_rewards"] = [(problem, rewards) for _, problem, rewards in sorted(update.gather(run.ranks, own))]
     return graded
 
 
@@ -260,7 +263,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return preflight(settings)
         with configurator.applied(globals(), vars(settings)), open_run(settings) as run:
             if not run.start.finished:
-                _train(run, update.Settings(**vars(settings), extra_loss=extra_loss))
+                _train(run, update.Settings(**vars(settings), extra_loss=extra_loss, state=run.state))
             run.summarise()
 
 

@@ -223,7 +223,8 @@ class Advisor:
             )
         if enough and self._mean("cut") > 0.5:
             found.append("most answers are truncated at the token limit; if that lasts, " + MORE_ROOM)
-        if enough and self._mean("mixed") == 0:
+        has_advantages = any(name.startswith("clip/") for row in self._recent for name in row)
+        if enough and self._mean("mixed") == 0 and (self._mean("varied") > 0 or not has_advantages):
             found.append(self._no_contrast())
 
         found = [warning for warning in found if warning not in self._said]

@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 
 import pytest
 import torch
-from test_forks import assert_gradient, assert_naive, copy_source, forked, one_step, recipe
+from forks import assert_gradient, assert_naive, copy_source, forked, one_step, recipe
 from tiny import ROOT, flags, log, oracle, oracle_logp, run, weights, write_model
 
 import reference
@@ -178,6 +178,33 @@ def test_a_penalty_that_acts_only_in_a_narrow_range_reaches_answers_with_no_adva
         ((100 * d * (d > 0.3) * (d < 1)).mean() / 16).backward()
     assert theirs.model.norm.weight.grad.norm() > 0
     assert_gradient(second, theirs)
+
+
+def test_a_baseline_from_the_runs_state(tiny, tmp_path, theirs):
+    """Each problem's baseline is its mean reward when it was last sampled."""
+    line = "    # The loss reads only the tokens' advantages"
+    tracker = (
+        "    means = settings.state.setdefault('means', {})\n"
+        "    for answer in answers:\n"
+        "        answer.advantage = answer.reward - means.get(answer.problem_index, 0.5)\n"
+        "    means.update(sorted(gather(ranks, [(g[0].problem_index, rewards_of(g).mean().item()) for g in groups])))\n"
+    )
+    (tmp_path / "four.csv").write_text("question,answer\n" + "".join(f"{n}?,{n}\n" for n in range(4)))
+    changes = dict(data=tmp_path / "four.csv", lr=0, **GRPO)
+    first, second = (
+        one_step(tmp_path, tiny, [("update.py", line, tracker + line)], max_steps=n, **changes) for n in (1, 2)
+    )
+    for answer in second.answers:
+        baseline = fmean(other.reward for other in first.answers if other.prompt == answer.prompt)
+        (-(answer.reward - baseline) * logp(theirs, answer).mean() / 16).backward()
+    assert_gradient(second, theirs)
+
+
+def test_the_manuals_example_of_a_check(tiny, tmp_path):
+    example = {}
+    exec((ROOT / "docs/forking.md").read_text().split("```python\n")[1].split("```")[0], example)
+    example["test_my_edit"](tiny, tmp_path)
+    assert log(tmp_path / "out")[0]["grad_norm"] > 0
 
 
 def test_a_run_stored_before_a_new_flag_had_its_default(tiny, tmp_path):
