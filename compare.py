@@ -8,11 +8,9 @@
 A seed gives every arm the same problems and random numbers, so differences are paired. Repeating a command resumes.
 """
 
-import json
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,7 +22,7 @@ from harness import plots
 from harness.arms import Arms, StoredRun, find_runs, group_into_arms, report_what_differs
 from harness.differences import compare_evaluations
 from harness.evaluation import aligned, grader_of
-from harness.files import write_json
+from harness.files import read_object, write_json
 from harness.intervals import format_interval, interval, paired
 from harness.launch import train_all
 
@@ -72,7 +70,7 @@ def _train_arms() -> list[StoredRun]:
     folders = list(planned)
     for name in flags_by_arm:
         folders += [summary.parent for summary in sorted(Path(out_dir, name).glob("seed*/summary.json"))]
-    return [StoredRun.read(folder) for folder in dict.fromkeys(folders)]
+    return [StoredRun(folder) for folder in dict.fromkeys(folders)]
 
 
 def _existing_runs() -> list[StoredRun]:
@@ -129,12 +127,13 @@ def _report_metric(by_arm: Arms, key: str) -> dict[str, object]:
             graders[arm] = ", ".join(sorted(functions))
 
     first = next(iter(final))
-    table = [["arm", "seeds", "mean ± 95%", f"paired difference from {first}", "graded by" if graders else ""]]
+    table = []
     for arm, by_seed in final.items():
         mean = format_interval(list(by_seed.values()), scale=1, form=".4f")
         differences = paired(final, {arm: 1, first: -1}) if arm != first else []
-        difference = format_interval(differences, scale=1, form="+.4f")
-        table.append([arm, str(len(by_seed)), mean, difference, graders.get(arm, "")])
+        cells = {"arm": arm, "seeds": len(by_seed), "mean ± 95%": mean}
+        cells[f"paired difference from {first}"] = format_interval(differences, scale=1, form="+.4f")
+        table.append(cells | {"graded by": graders[arm]} if graders else cells)
     print(f"\n{key} at step {last_step}\n{aligned(table)}")
     return {"step": last_step, "by_arm_and_seed": final, "grader_by_arm": graders}
 
@@ -163,11 +162,9 @@ def _series(rows: list[dict[str, Any]], key: str) -> dict[float, tuple[float, fl
 
 def _own_results(folder: Path) -> dict[str, Any]:
     """The folder's results.json, if this script wrote it."""
-    with suppress(OSError, ValueError, AttributeError):
-        results = json.loads((folder / "results.json").read_bytes())
-        if all(result.keys() >= {"step", "by_arm_and_seed"} for result in results.values()):
-            return results
-    return {}
+    results = read_object(folder / "results.json")
+    is_ours = all(isinstance(result, dict) and "by_arm_and_seed" in result for result in results.values())
+    return results if is_ours else {}
 
 
 def _plot_path(key: str) -> Path:

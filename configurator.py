@@ -15,31 +15,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 _PRESETS = Path(__file__).parent / "config"
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _NONE = ("auto", "none")  # how an optional setting spells None
 
-
-class Settings(dict[str, Any]):
-    """A script's settings, as in settings.lr."""
-
-    def __init__(self, *args: Any, **values: Any) -> None:
-        super().__init__(*args, **values)
-        self.__dict__ = self
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-
-    def __or__(self, other: Any) -> Any:
-        return Settings({**self, **other})
-
-    def __copy__(self) -> Any:
-        return Settings(self)
+Settings = SimpleNamespace  # a script's settings, as in settings.lr
 
 
 class InputError(ValueError):
@@ -67,6 +50,15 @@ def short_errors(*kinds: type[Exception]) -> Iterator[None]:
         raise SystemExit(130) from None
 
 
+def flag_nodes(module: ast.Module) -> dict[str, ast.AnnAssign]:
+    """The statements that declare a script's flags, by name."""
+    nodes = {}
+    for node in module.body:
+        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.target.id[0] != "_":
+            nodes[node.target.id] = node
+    return nodes
+
+
 def _declared(script: dict[str, Any]) -> dict[str, _Setting]:
     """The settings of the script whose globals() these are.
 
@@ -76,15 +68,11 @@ def _declared(script: dict[str, Any]) -> dict[str, _Setting]:
     source = Path(path).read_text(encoding="utf-8")
     lines = source.split("\n")
     settings = {}
-    for node in ast.parse(source).body:
-        if not (isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)):
-            continue
-        if node.target.id.startswith("_"):
-            continue
+    for name, node in flag_nodes(ast.parse(source)).items():
         annotation = compile(ast.Expression(node.annotation), path, "eval")
         last_line = lines[(node.end_lineno or node.lineno) - 1]
         _, _, comment = last_line.partition("  # ")
-        settings[node.target.id] = _Setting(eval(annotation, script), comment)
+        settings[name] = _Setting(eval(annotation, script), comment)
     return settings
 
 

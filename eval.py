@@ -4,7 +4,9 @@ python eval.py --model=out/model --data=math500,amc23 --samples=32
 python eval.py --rescore=eval.responses.jsonl --strict=false
 """
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,20 +15,21 @@ import torch
 
 import configurator
 from configurator import InputError, Settings, short_errors
-from data.problems import INSTRUCTION
+from data.files import Sources
+from data.problems import INSTRUCTION, set_names
 from engine.chat import Chat
 from engine.memory import tune_allocator
-from engine.ranks import Device, Dtype, Ranks, joined
+from engine.ranks import Device, Dtype, Ranks, Report, joined
+from harness import evaluation, sets
 from harness.custom_rewards import RewardError
-from harness.evaluation import Scores, described_scores, evaluate, grade_sets, score_table
-from harness.files import atomic
-from harness.grading import Grader
+from harness.evaluation import ANSWERING, GRADING, READING
+from harness.files import atomic, read_object
+from harness.grading import Grader, has_text_prompts
 from harness.origin import Origin
 from harness.prompts import benchmark_prompts
-from harness.responses import Output, Responses, read_responses
-from harness.sets import load_benchmarks
-from harness.settings import MAX_EVAL_SAMPLES
-from harness.trained import Trained, describe_model
+from harness.responses import Output, Record, Responses, problem_of, read_responses
+from harness.settings import MARK, MAX_EVAL_SAMPLES, run_settings
+from harness.signals import stop_requests
 from pretrained.loading import export_model, speed_up
 from rollout import MORE_ROOM, sampling_from
 
@@ -65,48 +68,75 @@ kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in engine/kerne
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
 
-def _score(settings: Settings, trained: Trained, ranks: Ranks) -> None:
-    trained.report_differences(settings, ranks.say)
+_Config = dict[str, Any]  # the config.json of the run that --model is from. For any other model, it is empty.
+
+
+def _score(settings: Settings, run: _Config, step: int | None, own_sets: bool, ranks: Ranks) -> None:
     grader = Grader.from_settings(settings, ranks.say)
-    trained.prepare_reward(grader)
-    output = Output(out, inputs=[rescore, data, *data.split(",")])
-    scores: dict[str, Scores] = {}
-    trained_on: dict[str, set[int]] = {}
+    if run:
+        _note_differences(run, settings, ranks.say)
+        _prepare_reward(grader, run, step)
+    output = Output(out)
+    sampled = read_responses(Path(rescore)).items() if rescore else _sample(settings, run, step, own_sets, ranks)
+    scores: dict[str, evaluation.Scores] = {}
+    responses: Responses = {}
+    for name, records in sampled:
+        responses[name] = records
+        with stop_requests():
+            if grader.is_custom:
+                _settle_format(grader, records)
+                if not rescore:  # if the reward fails or hangs, --rescore can finish the work
+                    ranks.first(lambda: output.write(scores, responses))
+            evaluation.grade_set(name, records, grader, settings, ranks)
+        scores[name] = evaluation.described_scores(records)
+        ranks.first(lambda: output.write(scores, responses))  # after each set, so that a late failure loses little
 
-    def save(responses: Responses) -> None:
-        for name, records in responses.items():
-            if name in trained_on:
-                for record in records:
-                    record["trained_on"] = record["problem"] in trained_on[name]
-            if name not in scores and "correct" in records[0]:
-                scores[name] = described_scores(records)
-        ranks.first(lambda: output.write(scores, responses))
-
-    if rescore:
-        grade_sets(read_responses(Path(rescore)).items(), grader, settings, ranks, save)
-    else:
-        # 1. The problems come first, since a fault in them shows sooner than the weights load.
-        if as_trained:
-            benchmarks = trained.benchmarks(settings, ranks.say)
-            trained_on = trained.trained_on(benchmarks, ranks.say)
-        else:
-            benchmarks = load_benchmarks(data, limit, settings, ranks.say)
-        origin = Origin(model, transformers_layers)
-        chat = Chat(origin.source, thinking, stop, keep_stop, raw_prompts)
-        prompts = benchmark_prompts(benchmarks, chat, ranks.say)
-
-        # 2. The model answers one set after another, and each is graded and saved.
-        longest = max(len(prompt.ids) for part in prompts.values() for prompt in part)
-        decoder = origin.load(ranks.device, longest + max_new_tokens, trainable=False, dtype=dtype)
-        speed_up(decoder, compile=compile, kernels=kernels)
-        sampling = sampling_from(chat, settings, top_p)
-        about = describe_model(model, origin, trained.step)
-        evaluate(decoder, chat, prompts, sampling, grader, settings, ranks, about, save)
-
-    ranks.say(score_table(scores))
+    ranks.say(evaluation.score_table(scores))
     if mostly_truncated := [name for name in scores if scores[name]["cut"] > 0.5]:
         ranks.say(f"warning: most answers to {', '.join(mostly_truncated)} were cut at the token limit; {MORE_ROOM}")
     ranks.say(f"scores: {output.scores}\nresponses: {output.responses}")
+
+
+def _sample(
+    settings: Settings, run: _Config, step: int | None, own_sets: bool, ranks: Ranks
+) -> Iterator[tuple[str, list[Record]]]:
+    # 1. The problems come first, since a fault in them shows sooner than the weights load.
+    if own_sets:
+        changes = {name: getattr(settings, name) for name in (*READING, "reward", "verified")}
+        benchmarks = sets.stored_benchmarks(run, changes | {"eval_limit": limit}, ranks.say)
+    else:
+        commits = sets.recorded_commits(run) if as_trained else {}
+        benchmarks = sets.load_benchmarks(data, limit, settings, ranks.say, Sources(commits))
+    try:
+        trained_on = sets.trained_on(run, benchmarks) if as_trained else {}
+    except (InputError, OSError) as error:
+        ranks.say(f"warning: the scores may include problems that the run trained on; its data is unknown: {error}")
+        trained_on = {}
+    origin = Origin(model, transformers_layers)
+    chat = Chat(origin.source, thinking, stop, keep_stop, raw_prompts)
+    prompts = benchmark_prompts(benchmarks, chat, ranks.say)
+
+    # 2. The model answers one set after another.
+    longest = max(len(prompt.ids) for part in prompts.values() for prompt in part)
+    decoder = origin.load(ranks.device, longest + max_new_tokens, trainable=False, dtype=dtype)
+    speed_up(decoder, compile=compile, kernels=kernels)
+    sampling = sampling_from(chat, settings, top_p)
+    for name in prompts:
+        records = evaluation.sample_set(decoder, chat, name, prompts[name], sampling, settings, ranks)
+        for record in records:
+            record |= {"model": origin.full_name, "step": step}
+            if name in trained_on:
+                record["trained_on"] = record["problem"] in trained_on[name]
+        yield name, records
+
+
+def _settle_format(grader: Grader, records: list[Record]) -> None:
+    """A reward gets all completions as text or all as messages. The records say which, for --rescore."""
+    if grader.text_completions is None:
+        first = records[0]
+        grader.text_completions = first.get("text_completions", has_text_prompts([problem_of(first)]))
+    for record in records:
+        record["text_completions"] = grader.text_completions
 
 
 def _export() -> None:
@@ -117,6 +147,58 @@ def _export() -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic(folder.resolve()) as unfinished:
         export_model(origin.load(torch.device("cpu")), origin.source, unfinished)
+
+
+# The run that --model is from
+
+
+def _find_run(folder: Path) -> tuple[_Config, int | None]:
+    """The run whose model/, best/ or checkpoint this is, and the step, as far as they are known."""
+    if not folder.is_dir():
+        return {}, None
+    if folder.parent.name == "checkpoints":
+        return run_settings(folder.parent.parent), read_object(folder / "manifest.json").get("step")
+    run = run_settings(folder.parent)
+    last_step = run.get("max_steps") if folder.name == "model" else None  # for an export without a mark
+    return run, read_object(folder / MARK).get("step", last_step)
+
+
+def _trained_flags(run: _Config, chosen: dict[str, Any]) -> dict[str, Any]:
+    """What --as_trained sets, beside the flags that were chosen."""
+    if not run or not ("data" in chosen or run["eval_data"] or run["validation"]):
+        raise InputError("--as_trained needs a --model in a run's folder, and --data if that run had no evaluation")
+    flags = evaluation.under_eval_names(run)
+    if "reward" in chosen:
+        del flags["scored_by"]  # it names a function of the run's reward
+    if "data" not in chosen:
+        return flags | {"data": run["eval_data"], "limit": run["eval_limit"]}
+
+    # The verifier keeps the sets that the run gave it. A file's name depends on the other sets, so its path counts too.
+    names = sets.verified_sets(Settings(**run))
+    paths = {os.path.abspath(spec) for name, spec in set_names(run["eval_data"]).items() if name in names}
+    kept = [name for name, spec in set_names(chosen["data"]).items() if name in names or os.path.abspath(spec) in paths]
+    return flags | {"verified": ",".join(kept)}
+
+
+def _note_differences(run: _Config, settings: Settings, report: Report) -> None:
+    names = (*GRADING, *ANSWERING, "instruction", "system_prompt", "raw_prompts")
+    if flags := [f"--{name}={run[name]!r}" for name in names if run[name] != getattr(settings, name)]:
+        report(f"note: this model was trained with {' '.join(flags)}; --as_trained takes its run's settings")
+
+
+def _prepare_reward(grader: Grader, run: _Config, step: int | None) -> None:
+    """A reward is told how far training had come, and gets completions in the format that it got then."""
+    grader.state.global_step = run["max_steps"] if step is None else step
+    grader.state.max_steps = run["max_steps"]
+    if not run["reward"]:
+        return
+    grader.text_completions = run.get("text_completions")
+    if grader.text_completions is None and as_trained:  # it follows from the training data
+        with suppress(InputError, OSError):
+            grader.text_completions = has_text_prompts(sets.stored_problems(run))
+
+
+# The flags
 
 
 def _implied_by(chosen: dict[str, Any]) -> dict[str, Any]:
@@ -146,16 +228,19 @@ def _check(settings: Settings, own_sets: bool) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     with short_errors(InputError, OSError, MemoryError, RewardError):
         chosen = configurator.parse(globals(), argv)
-        trained = Trained(chosen.get("model", model), chosen)
-        chosen = trained.flags() | chosen
+        run, step = _find_run(Path(os.path.abspath(chosen.get("model", model))))
+        own_sets = False
+        if chosen.get("as_trained"):
+            own_sets = "data" not in chosen
+            chosen = _trained_flags(run, chosen) | chosen
         with configurator.applied(globals(), _implied_by(chosen) | chosen) as settings:
-            _check(settings, trained.own_sets)
+            _check(settings, own_sets)
             tune_allocator(device)
             with joined(timeout_minutes, device) as ranks:
                 if export:
                     ranks.first(_export)
                 else:
-                    _score(settings, trained, ranks)
+                    _score(settings, run, step, own_sets, ranks)
 
 
 if __name__ == "__main__":

@@ -5,50 +5,39 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from configurator import InputError
 from engine.ranks import Report
 from harness.code import changed_files
 from harness.files import read_log
-from harness.settings import LOGGING, RECORDS, SCHEDULE, SPEED_ONLY, with_defaults
+from harness.settings import LOGGING, SCHEDULE, SPEED_ONLY, with_defaults
 
 _NO_EFFECT = (*SPEED_ONLY, *LOGGING, "change_lr", "change_code", "max_steps")  # a longer run takes the same first steps
-# These keys of config.json are not settings that tell arms apart, and nor is any whose value is a list or a dict.
-_IGNORED = (*RECORDS, "reward_crc32", "own_head", "seed", "out_dir")
+# A run's own book-keeping in config.json, beside each entry whose value is a list or a dict.
+_RECORDS = ("format", "version", "run_id", "marks", "working_dir", "code_copy", "reward_crc32", "own_head")
 
 
-@dataclass(frozen=True)
 class StoredRun:
-    folder: Path
-    seed: int
-    config: dict[str, Any]  # the entries of config.json that can tell arms apart
-    version: str | None  # runs of two versions have checksums of two kinds
-    code: dict[str, int]  # each file's checksum
-    code_changes: list[dict[str, Any]]  # on the way, with --change_code
-    log: list[dict[str, Any]]  # the lines of metrics.jsonl
+    def __init__(self, folder: Path) -> None:
+        stored = with_defaults(json.loads((folder / "config.json").read_bytes()))
+        self.folder = folder
+        self.arm_folder = folder.parent if re.fullmatch(r"seed\d+", folder.name) else None  # as grpo, of grpo/seed0
+        self.seed = stored["seed"]
+        self.log = read_log(folder / "metrics.jsonl")
 
-    @classmethod
-    def read(cls, folder: Path) -> "StoredRun":
-        config = with_defaults(json.loads((folder / "config.json").read_bytes()))
-        compared = {}
-        for name, value in config.items():
-            if name not in _IGNORED and not isinstance(value, list | dict):
-                compared[name] = value
+        self.config = {}  # the entries that can tell arms apart
+        for name, value in stored.items():
+            if name not in (*_RECORDS, "seed", "out_dir") and not isinstance(value, list | dict):
+                self.config[name] = value
         # Two runs that end with the same learning rate, or the same code, may have come to it in different ways.
-        changes = config.get("changes", [])
-        compared["changes"] = [change for change in changes if change["setting"] in SCHEDULE]
-        code_changes = [change for change in changes if change["setting"] == "code"]
-        code = config.get("code") or config.get("source_crc32", {}) | {"--reward's file": config.get("reward_crc32", 0)}
-        log = read_log(folder / "metrics.jsonl")
-        return cls(folder, config["seed"], compared, config.get("version"), code, code_changes, log)
+        changes = stored.get("changes", [])
+        self.config["changes"] = [change for change in changes if change["setting"] in SCHEDULE]
+        self.code_changes = [change for change in changes if change["setting"] == "code"]
 
-    @property
-    def arm_folder(self) -> Path | None:
-        """The parent of a folder such as grpo/seed0."""
-        return self.folder.parent if re.fullmatch(r"seed\d+", self.folder.name) else None
+        self.version = stored.get("version")  # runs of two versions have checksums of two kinds
+        without_version = stored.get("source_crc32", {}) | {"--reward's file": stored.get("reward_crc32", 0)}
+        self.code = stored.get("code", without_version)  # each file's checksum
 
     def flags(self, names: Iterable[str]) -> str:
         return " ".join(f"--{name}={self.config[name]}" for name in names)
@@ -61,7 +50,7 @@ def find_runs(pattern: str, earlier_arms: list[str]) -> list[StoredRun]:
     """The runs in a folder or a glob. The arms of an earlier report come first, then those with less BiCC and RCC."""
     runs: list[StoredRun] = []
     for match in [pattern] if Path(pattern).is_dir() else sorted(glob.glob(pattern)):
-        runs += map(StoredRun.read, _runs_in(Path(match)))
+        runs += map(StoredRun, _runs_in(Path(match)))
     if not runs:
         raise InputError(f"--runs: {pattern} is not a run folder with a metrics.jsonl, or a folder of arms")
 

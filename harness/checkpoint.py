@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 
 from configurator import InputError
 from engine.ranks import Ranks
-from harness.files import atomic, checksum, remove
+from harness.files import atomic, checksum, read_object, remove
 
 FORMAT = 1
 _NUMBER = ".number"  # ends the key of a state that is no tensor, as in some optimizers that a fork may use
@@ -127,28 +127,27 @@ def save(
     ranks.first(publish)
 
 
-def verified_format(folder: Path) -> int:
-    """A checkpoint's format. If it is one that this version reads, every file has passed its checksum."""
-    manifest = json.loads((folder / "manifest.json").read_bytes())
-    if manifest["format"] <= FORMAT:
-        for name, crc in (manifest["crc32"] | manifest.get("state_crc32", {})).items():
-            if checksum([folder / name]) != crc:
-                raise InputError(f"{name} fails its checksum")
-    return manifest["format"]
+def find_damage(folder: Path) -> str:
+    """What is wrong with a checkpoint, or nothing if it is whole."""
+    manifest = read_object(folder / "manifest.json")
+    if manifest.get("format", FORMAT) > FORMAT:
+        raise InputError(f"{folder} has format {manifest['format']} and this version reads {FORMAT}: upgrade bicc-rcc")
+    if "crc32" not in manifest:
+        return "manifest.json cannot be read"
+    for name, crc in (manifest["crc32"] | manifest.get("state_crc32", {})).items():
+        if not (folder / name).is_file() or checksum([folder / name]) != crc:
+            return f"{name} fails its checksum"
+    return ""
 
 
 def find_newest(root: Path, warn: Callable[[str], None]) -> tuple[int, Path | None]:
     """The step and folder of the newest checkpoint that is whole, or (0, None) if there are none at all."""
     folders = _folders(root)
     for step, folder in reversed(folders.items()):
-        try:
-            found = verified_format(folder)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            warn(f"warning: checkpoint {folder} is damaged ({error}), so the one before it is tried")
-            continue
-        if found > FORMAT:
-            raise InputError(f"{folder} has format {found} and this version reads {FORMAT}: upgrade bicc-rcc")
-        return step, folder
+        damage = find_damage(folder)
+        if not damage:
+            return step, folder
+        warn(f"warning: checkpoint {folder} is damaged ({damage}), so the one before it is tried")
     if folders:
         raise InputError(f"no checkpoint in {root} is whole; move that folder away to start again from step 0")
     return 0, None
@@ -156,7 +155,7 @@ def find_newest(root: Path, warn: Callable[[str], None]) -> tuple[int, Path | No
 
 def _stored_tensors(folder: Path) -> Iterator[tuple[safe_open, str]]:
     """Each key of the checkpoint with its open file, so that a rank reads only the tensors that it needs."""
-    for shard in json.loads((folder / "manifest.json").read_bytes())["crc32"]:
+    for shard in read_object(folder / "manifest.json")["crc32"]:
         with safe_open(folder / shard, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 yield file, key

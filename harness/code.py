@@ -17,7 +17,8 @@ from os.path import commonpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.files import atomic
+from configurator import flag_nodes
+from harness.files import atomic, value_checksum
 
 VERSION = "0.2.0"
 ROOT = Path(__file__).resolve().parent.parent
@@ -97,7 +98,7 @@ def edits_since(config: dict[str, Any], code: Code) -> list[str]:
 def copy_name(code: Code) -> str:
     """The place of the copy in a run's folder. Other code has another place, so no copy is ever replaced."""
     numbers = sorted(checksums(code).values())
-    return f"code/{zlib.crc32(repr(numbers).encode()):08x}"
+    return f"code/{value_checksum(numbers):08x}"
 
 
 def keep_copy(code: Code, run: Path) -> None:
@@ -181,13 +182,10 @@ def _parse(contents: bytes, suffix: str, has_flags: bool) -> tuple[int, list[str
     except (SyntaxError, ValueError):  # such as a compiled module
         return zlib.crc32(contents), []
     if has_flags:  # their values are settings, which a run compares by themselves
-        module.body = [node for node in module.body if not _is_flag(node)]
+        for flag in flag_nodes(module).values():
+            module.body.remove(flag)
     imports = [name for node in ast.walk(module) for name, _ in _imported(node)]
-    return zlib.crc32(ascii(_meaning(module)).encode()), imports
-
-
-def _is_flag(node: ast.AST) -> bool:
-    return isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.target.id[0] != "_"
+    return value_checksum(_meaning(module)), imports
 
 
 def _imported(node: ast.AST) -> list[tuple[str, str | None]]:

@@ -2,10 +2,8 @@
 
 import asyncio
 import inspect
-import math
 import os
 import re
-import signal
 import sys
 import threading
 import traceback
@@ -21,6 +19,8 @@ from torch import nn
 
 from configurator import InputError
 from engine.chat import Problem
+from harness.files import plain
+from harness.signals import after, interruptible
 from harness.user_modules import import_source
 
 VERIFIER = "verifier"  # the built-in one, in --reward
@@ -41,11 +41,10 @@ _OTHER_TRAINERS = (  # and the parameters that give their functions away
 _CONCURRENT_CALLS = 64  # of async rewards, on each rank
 _THREADS = min(32, (os.cpu_count() or 1) + 4)  # for asyncio.to_thread, as in Python's own pool
 SLOW_SECONDS = 120.0  # after which a running reward is named in a warning
-_REPEAT_SECONDS = 2.0  # between interruptions of a reward that has not ended
 
 
 class RewardError(Exception):
-    """A custom reward failed, or was stopped."""
+    """A custom reward failed."""
 
 
 # From --reward to functions
@@ -55,6 +54,11 @@ class Term(NamedTuple):
     source: str  # a file or a module's name; empty for the verifier
     name: str  # of the function
     weight: float
+
+    @property
+    def label(self) -> str:
+        """As in --reward, without its weight."""
+        return f"{self.source}:{self.name}" if self.source else VERIFIER
 
 
 def reward_terms(spec: str) -> list[Term]:
@@ -180,29 +184,16 @@ class RewardLogs:
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         """As in TRL, a second call adds to the column, so a function may log one answer at a time."""
-        self._columns[column].extend(_plain(value) for value in values)
+        self._columns[column].extend(plain(value) for value in values)
 
     def for_answers(self, count: int) -> list[dict[str, Any]]:
         """Each answer's entry of every column, and the mean of every metric."""
-        means = {name: _plain(sum(values) / len(values)) for name, values in self._metrics.items()}
+        means = {name: plain(sum(values) / len(values)) for name, values in self._metrics.items()}
         logged = [dict(means) for _ in range(count)]
         for column, values in self._columns.items():
             for entries, value in zip(logged, values, strict=False):  # a fault in a log must not stop a run
                 entries[column] = value
         return logged
-
-
-def _plain(value: Any) -> Any:
-    """A value that JSON can hold: numpy's and torch's become Python's, and a number that is not finite becomes None."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
 
 
 # Calling them
@@ -215,36 +206,27 @@ class Call(NamedTuple):
     read: Callable[[Any], Any]  # checks and converts that result
 
 
-class _Interrupted(BaseException):
-    """Raised inside a reward that must stop. `except Exception` does not catch it."""
-
-
 class Caller:
     def __init__(self) -> None:
         self._runner = asyncio.Runner()  # one loop for the whole run, since a judge's client is bound to it
         self._threads = _DaemonThreads()
-        self._running: list[Call] = []
-        self._stopping = False
 
     def run(self, calls: list[Call]) -> list[Any]:
         """Each call's result. Plain functions run in turn, and then all the async ones together."""
         results: dict[int, Any] = {}
         waiting: dict[int, Awaitable[Any]] = {}
         try:
-            with _ctrl_c_gets_through():
-                for i, call in enumerate(calls):
-                    with self._watching(call):
-                        result = call.start()
-                        if inspect.isawaitable(result):
-                            waiting[i] = result
-                        else:
-                            results[i] = call.read(result)
-                if waiting:
+            for i, call in enumerate(calls):
+                with interruptible(), _watching(call):  # a reward may hang, so a run that must stop waits for none
+                    result = call.start()
+                    if inspect.isawaitable(result):
+                        waiting[i] = result
+                    else:
+                        results[i] = call.read(result)
+            if waiting:
+                with interruptible():
                     results |= self._await_all(calls, waiting)
-        except _Interrupted:  # in the event loop, while the rewards were waiting
-            raise RewardError(f"a signal stopped {calls[next(iter(waiting), 0)].reward}") from None
         finally:
-            self._running.clear()
             for awaitable in waiting.values():
                 if inspect.iscoroutine(awaitable) and inspect.getcoroutinestate(awaitable) == inspect.CORO_CREATED:
                     awaitable.close()  # or Python would warn of each one that a failure left unstarted
@@ -255,7 +237,7 @@ class Caller:
 
         async def result(i: int) -> Any:
             async with slots:
-                with self._watching(calls[i]):
+                with _watching(calls[i]):
                     return calls[i].read(await waiting[i])
 
         loop = self._runner.get_loop()
@@ -269,42 +251,18 @@ class Caller:
             loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
         return {tasks[task]: task.result() for task in done}  # this raises the error of a call that failed
 
-    @contextmanager
-    def _watching(self, call: Call) -> Iterator[None]:
-        """Turn whatever ends the call into a RewardError, and warn if it takes long."""
-        warning = f"warning: {call.reward} has been running for {SLOW_SECONDS:.0f} s on {call.where}"
-        timer = _after(SLOW_SECONDS, lambda: print(warning, file=sys.stderr, flush=True))
-        try:
-            try:
-                self._running.append(call)
-                self._raise_if_stopping()
-                yield
-                self._raise_if_stopping()  # a bare `except:` swallowed the interruption, so the result is not real
-            finally:
-                self._running = [other for other in self._running if other is not call]
-                timer.cancel()
-        except _Interrupted:
-            raise RewardError(f"a signal stopped {call.reward} on {call.where}") from None
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            raise RewardError(f"{call.reward} failed on {call.where}: {_describe(error)}") from error
 
-    def _raise_if_stopping(self) -> None:
-        if self._stopping:
-            raise _Interrupted
-
-    def interrupt(self) -> None:
-        """For a signal's handler. A reward may hang, so a run that must stop waits for none."""
-        self._stopping = True
-        if self._running:
-            # The repeat has a signal of its own, since a second SIGTERM can mean "stop without saving".
-            signal.signal(signal.SIGUSR2, lambda number, frame: self.interrupt())
-            _after(_REPEAT_SECONDS, self._signal_if_running)
-            raise _Interrupted
-
-    def _signal_if_running(self) -> None:
-        """The reward may have caught the interruption, or be waiting for a pool's hung thread."""
-        if self._running:
-            os.kill(os.getpid(), signal.SIGUSR2)
+@contextmanager
+def _watching(call: Call) -> Iterator[None]:
+    """Turn the call's failure into a RewardError, and warn if it takes long."""
+    warning = f"warning: {call.reward} has been running for {SLOW_SECONDS:.0f} s on {call.where}"
+    timer = after(SLOW_SECONDS, lambda: print(warning, file=sys.stderr, flush=True))
+    try:
+        yield
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        raise RewardError(f"{call.reward} failed on {call.where}: {_describe(error)}") from error
+    finally:
+        timer.cancel()
 
 
 class _DaemonThreads(ThreadPoolExecutor):
@@ -327,36 +285,6 @@ class _DaemonThreads(ThreadPoolExecutor):
 
         threading.Thread(target=work, daemon=True).start()
         return future
-
-
-def _after(seconds: float, function: Callable[[], None]) -> threading.Timer:
-    timer = threading.Timer(seconds, function)
-    timer.daemon = True
-    timer.start()
-    return timer
-
-
-@contextmanager
-def _ctrl_c_gets_through() -> Iterator[None]:
-    """Outside the training loop, Ctrl-C is a KeyboardInterrupt. Raise it again if a reward swallowed it."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    pressed = False
-
-    def note(number: int, frame: object) -> None:
-        nonlocal pressed
-        pressed = True
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if pressed:
-        raise KeyboardInterrupt
 
 
 def _describe(error: BaseException) -> str:

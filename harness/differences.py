@@ -52,14 +52,11 @@ def compare_evaluations(first: Path, second: Path, page: Path, report: Report) -
     groups = dict(sets)
     if len(sets) > 1:
         groups["all together"] = [pair for pairs in sets.values() for pair in pairs]
-    rows = [["set", "problems", "a", "b", "b - a", "95% interval", "gained", "lost", "graded by"]]
-    rows += [[name, *_cells(pairs)] for name, pairs in groups.items()]
-    lines += ["", aligned(rows), ""]
+    lines += ["", aligned([_cells(name, pairs) for name, pairs in groups.items()]), ""]
     lines += [f"{name}: {_conclusion(pairs)}" for name, pairs in groups.items()]
     summary = "\n".join(lines)
     report(summary)
 
-    page.parent.mkdir(parents=True, exist_ok=True)
     with atomic(page) as partial:
         partial.write_text(_page(summary, sets), encoding="utf-8", errors="backslashreplace")
     report(f"\nthe problems that were gained and lost: {page}")
@@ -84,9 +81,7 @@ def _read(path: Path) -> Responses:
 def _pair_up(first: Responses, second: Responses) -> dict[str, list[_Pair]]:
     sets = {}
     for name in filter(second.__contains__, first):
-        problems = [
-            sorted(by_problem(side[name]), key=lambda records: records[0]["problem"]) for side in (first, second)
-        ]
+        problems = by_problem(first[name]), by_problem(second[name])
         counts = [len(side) for side in problems]
         if counts[0] != counts[1]:
             raise InputError(f"these evaluations are of other problems: {name} has {counts[0]} and {counts[1]}")
@@ -134,7 +129,7 @@ def _differing_settings(sets: dict[str, list[_Pair]]) -> list[str]:
     ]
 
 
-def _cells(pairs: list[_Pair]) -> list[str]:
+def _cells(name: str, pairs: list[_Pair]) -> dict[str, object]:
     first, second = _shares(pairs)
     mean, half_width = paired_difference(first, second)
     low = max(-1.0, mean - half_width)  # one problem has no half-width, and gets the whole range
@@ -142,16 +137,17 @@ def _cells(pairs: list[_Pair]) -> list[str]:
     graders = []
     for side in zip(*pairs, strict=True):
         graders.append(", ".join(sorted({record.get("grader", "?") for records in side for record in records})))
-    return [
-        str(len(pairs)),
-        f"{fmean(first):.1%}",
-        f"{fmean(second):.1%}",
-        f"{100 * mean:+.1f}",
-        f"{100 * low:+.1f} to {100 * high:+.1f}",
-        str(sum(pair.change > 0 for pair in pairs)),
-        str(sum(pair.change < 0 for pair in pairs)),
-        graders[0] if graders[0] == graders[1] else f"{graders[0]} in a, but {graders[1]} in b",
-    ]
+    return {
+        "set": name,
+        "problems": len(pairs),
+        "a": f"{fmean(first):.1%}",
+        "b": f"{fmean(second):.1%}",
+        "b - a": f"{100 * mean:+.1f}",
+        "95% interval": f"{100 * low:+.1f} to {100 * high:+.1f}",
+        "gained": sum(pair.change > 0 for pair in pairs),
+        "lost": sum(pair.change < 0 for pair in pairs),
+        "graded by": graders[0] if graders[0] == graders[1] else f"{graders[0]} in a, but {graders[1]} in b",
+    }
 
 
 def _conclusion(pairs: list[_Pair]) -> str:

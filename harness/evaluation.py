@@ -1,13 +1,10 @@
 """Scoring a model on sets: sampling its responses, grading them, and summing them up.
 
-train.py and eval.py both go through `evaluate`, whose settings have eval.py's names.
+train.py and eval.py both go through `sample_set` and `grade_set`, whose settings have eval.py's names.
 """
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -15,15 +12,14 @@ from tqdm import tqdm
 
 import reward
 import rollout
-from configurator import Settings, short_errors
+from configurator import Settings
 from engine.chat import Chat, Prompt
 from engine.memory import out_of_memory_advice
 from engine.ranks import Ranks
 from harness.custom_rewards import VERIFIER, RewardError, reward_terms
-from harness.grading import ConstantRewards, Grader, decode_answers, has_text_prompts, label
+from harness.grading import Grader, decode_answers, warn_of_constants
 from harness.intervals import wilson_interval
-from harness.prompts import Prompts
-from harness.responses import Record, Responses, answer_of, by_problem, problem_of, to_record, write_responses
+from harness.responses import Record, answer_of, by_problem, problem_of, to_record
 from harness.sets import fingerprint, verified_sets
 from harness.signals import Stopped, interruptible
 from model import Model
@@ -38,35 +34,14 @@ GRADING = ("reward", "strict", "scored_by")
 _DRAWING = ("samples", "temperature", "top_p")
 
 
-def evaluate(
-    decoder: Model,
-    chat: Chat,
-    benchmarks: dict[str, list[Prompt]],
-    sampling: Sampling,
-    grader: Grader,
-    settings: Settings,
-    ranks: Ranks,
-    about: Record,
-    save: Callable[[Responses], object] = lambda responses: None,
-) -> Responses:
-    """Each set's graded responses, on all ranks. `about` holds the "model" and its "step", for every record."""
-    recorded = {name: getattr(settings, name) for name in (*READING, *ANSWERING, *_DRAWING, "seed")}
-
-    def sampled() -> Iterator[tuple[str, list[Record]]]:
-        for name, prompts in benchmarks.items():
-            records = _sample(decoder, chat, name, prompts, sampling, settings, ranks)
-            yield name, [record | about | {"settings": recorded} for record in records]
-
-    return grade_sets(sampled(), grader, settings, ranks, save)
-
-
-def _sample(
+def sample_set(
     decoder: Model, chat: Chat, name: str, prompts: list[Prompt], sampling: Sampling, settings: Settings, ranks: Ranks
 ) -> list[Record]:
     """Each rank answers a share of the problems. The same seed draws the same random numbers for any model."""
     indices = ranks.share(len(prompts))
     own_prompts = [prompts[i] for i in indices]
     keys = [(settings.seed, zlib.crc32(name.encode()), i) for i in indices]
+    recorded = {flag: getattr(settings, flag) for flag in (*READING, *ANSWERING, *_DRAWING, "seed")}
     hide_bar = None if ranks.rank == 0 else True  # with None, tqdm draws only on a terminal
 
     def sample_share() -> list[Record]:
@@ -79,68 +54,39 @@ def _sample(
             records += [to_record(name, i, j, group.prompt.problem, answer) for j, answer in enumerate(group.answers)]
         return records
 
-    records = [record for share in ranks.each(sample_share, Stopped) for record in share]
+    records = [record | {"settings": recorded} for share in ranks.each(sample_share, Stopped) for record in share]
     return sorted(records, key=lambda record: record["problem"])
 
 
-def grade_sets(
-    sets: Iterable[tuple[str, list[Record]]],
-    grader: Grader,
-    settings: Settings,
-    ranks: Ranks,
-    save: Callable[[Responses], object],
-) -> Responses:
-    """Grading reads nothing but the records, so that saved ones can be graded again."""
-    responses: Responses = {}
-    for name, records in sets:
-        responses[name] = records
-        if grader.is_custom:
-            _settle_format(grader, records)
-            if "correct" not in records[0]:
-                save(responses)  # if the reward fails or hangs, --rescore can finish the work
-        own_grader = Grader("", settings.strict) if name in verified_sets(settings) else grader
-        _grade(name, records, own_grader, ranks)
-        grading = {setting: getattr(settings, setting) for setting in GRADING}
-        for record in records:
-            record["settings"] = record.get("settings", {}) | grading
-        save(responses)  # after each set, so that a late failure loses little
-    return responses
-
-
-def _settle_format(grader: Grader, records: list[Record]) -> None:
-    """A reward gets all completions as text or all as messages. The records say which, for --rescore."""
-    if grader.text_completions is None:
-        first = records[0]
-        grader.text_completions = first.get("text_completions", has_text_prompts([problem_of(first)]))
-    for record in records:
-        record["text_completions"] = grader.text_completions
-
-
-def _grade(name: str, records: list[Record], grader: Grader, ranks: Ranks) -> None:
-    """Each rank grades a share of the records, and then all of them get their verdicts."""
+def grade_set(name: str, records: list[Record], grader: Grader, settings: Settings, ranks: Ranks) -> None:
+    """Each rank grades a share, and all get the verdicts. Only the records are read, so saved ones can be graded."""
+    if name in verified_sets(settings):
+        grader = Grader("", settings.strict)
+    grading = {flag: getattr(settings, flag) for flag in GRADING}
     indices = ranks.share(len(records))
-    constant_rewards = ConstantRewards(grader, ranks)
+    values = []
 
     def grade_share() -> dict[int, Record]:
         answers = [answer_of(records[i]) for i in indices]
         verdicts = grader.score(name, [problem_of(records[i]) for i in indices], answers)
-        constant_rewards.add(verdict.values for verdict in verdicts)
         fields = {}
         for i, answer, verdict in zip(indices, answers, verdicts, strict=True):
+            values.append(verdict.values)
             fields[i] = {
                 "extracted": reward.extract_answer(answer.text, grader.strict),
                 "reward": answer.reward if answer.rewarded else None,
                 "correct": verdict.right,
                 "grader": verdict.grader,
+                "settings": records[i].get("settings", {}) | grading,
             }
         return fields
 
     missing = 0
-    for share in ranks.each(grade_share, RewardError):
+    for share in ranks.each(grade_share, RewardError, Stopped):
         for i, fields in share.items():
             missing += fields["correct"] is None
             records[i] |= fields | {"correct": bool(fields["correct"])}
-    constant_rewards.after_evaluation(name)
+    warn_of_constants(grader, values, f"to {name}", ranks)
     if missing:
         ranks.say(f"warning: {missing} of {len(records)} answers to {name} got no reward, and count as wrong")
 
@@ -200,40 +146,39 @@ def described_scores(records: list[Record]) -> Scores:
 
 
 def score_table(scores_by_set: dict[str, Scores]) -> str:
-    rows = [
-        ["benchmark", "problems", "k", "pass@1", "95% interval", "pass@k", "majority", "length", "cut", "graded by"]
-    ]
+    rows = []
     for name, scores in scores_by_set.items():
-        rows.append([name, *_cells(scores)])
+        rows.append(_cells(name, scores))
         for part in ("trained_on", "not_trained_on"):
             if part in scores:
-                rows.append([f"  {part.replace('_', ' ')}", *_cells(scores[part])])
+                rows.append(_cells(f"  {part.replace('_', ' ')}", scores[part]))
     return aligned(rows)
 
 
-def _cells(scores: Scores) -> list[str]:
+def _cells(name: str, scores: Scores) -> dict[str, object]:
     k = scores["samples"]
-    return [
-        str(scores["problems"]),
-        str(k),
-        f"{scores['pass@1']:.1%}",
-        f"{100 * scores['pass@1_low']:.1f} to {scores['pass@1_high']:.1%}",
-        f"{scores[f'pass@{k}']:.1%}",
-        f"{scores['majority']:.1%}",
-        f"{scores['length']:.0f}",
-        f"{scores['cut']:.1%}",
-        scores["grader"],
-    ]
+    return {
+        "benchmark": name,
+        "problems": scores["problems"],
+        "k": k,
+        "pass@1": f"{scores['pass@1']:.1%}",
+        "95% interval": f"{100 * scores['pass@1_low']:.1f} to {scores['pass@1_high']:.1%}",
+        "pass@k": f"{scores[f'pass@{k}']:.1%}",
+        "majority": f"{scores['majority']:.1%}",
+        "length": f"{scores['length']:.0f}",
+        "cut": f"{scores['cut']:.1%}",
+        "graded by": scores["grader"],
+    }
 
 
-def aligned(rows: list[list[str]]) -> str:
-    """A table for the terminal, with its first column to the left and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for name, *cells in rows:
-        cells = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
-        lines.append("  ".join([name.ljust(widths[0]), *cells]).rstrip())
-    return "\n".join(lines)
+def aligned(rows: list[dict[str, object]]) -> str:
+    """A table for the terminal, under the rows' keys. Its first column is to the left, and the others to the right."""
+    columns: list[list[str]] = []
+    for heading in rows[0]:
+        cells = [heading, *(str(row[heading]) for row in rows)]
+        pad = str.rjust if columns else str.ljust
+        columns.append([pad(cell, max(map(len, cells))) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
 # In training
@@ -245,46 +190,10 @@ def under_eval_names(run: dict[str, Any]) -> dict[str, Any]:
     return same_name | {name: run[f"eval_{name}"] for name in _DRAWING}
 
 
-def is_due(settings: Settings, step: int) -> bool:
-    if not settings.eval_every:
-        return False
-    if step == 0:
-        return settings.eval_at_start
-    return step % settings.eval_every == 0 or step == settings.max_steps
-
-
-def score_sets(
-    step: int,
-    decoder: Model,
-    prompts: Prompts,
-    grader: Grader,
-    sampling: Sampling,
-    settings: Settings,
-    ranks: Ranks,
-    responses: Path | None = None,
-) -> dict[str, Any]:
-    """`evaluate` under training's settings, as a line of metrics.jsonl. The records go to the file `responses`."""
-    own = Settings(**under_eval_names(vars(settings)))
-    sampling = replace(sampling, temperature=own.temperature, top_p=own.top_p)
-    about = {"model": settings.out_dir, "step": step}
-    graded = evaluate(decoder, prompts.chat, prompts.benchmarks, sampling, grader, own, ranks, about)
-    if responses:
-        with short_errors(OSError):
-            ranks.first(lambda: write_responses(responses, graded))
-
-    metrics: dict[str, Any] = {"step": step}
-    for name, records in graded.items():
-        scores = summarise(records)
-        metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
-        figures = f"pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%}"
-        ranks.say(f"step {step}, {name}: {figures} (graded by {scores['grader']})")
-    return metrics
-
-
 def grader_of(row: dict[str, Any], name: str, settings: Settings) -> str:
     """Whose verdict a set's scores count in this line of metrics.jsonl."""
     if stored := row.get(f"eval/{name}/grader"):
         return stored
     # A line that does not say counted the verdict of training.
-    functions = [label(term) for term in reward_terms(settings.reward)]
+    functions = [term.label for term in reward_terms(settings.reward)]
     return VERIFIER if VERIFIER in functions or name in verified_sets(settings) else functions[0]

@@ -14,12 +14,11 @@ import torch
 from configurator import InputError, Settings
 from engine.lora import adapted_layers
 from harness.checkpoint import require_finite
-from harness.files import atomic, checksum, write_json
+from harness.files import atomic, checksum, read_object, write_json
 from harness.origin import Origin
 from harness.runfolder import RunFolder
-from harness.settings import MARK, read_mark
+from harness.settings import MARK
 from model import Model
-from pretrained.hub import split_revision
 from pretrained.loading import SMALL_FILES, export_adapter, export_model
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -30,7 +29,8 @@ def export(run: RunFolder, model: Model, origin: Origin, mark: dict[str, Any], i
     require_finite(dict(model.named_parameters()), mark["step"])
     # The adapter goes first. The model's mark says that the step is kept, so a kill between the two repeats both.
     if run.config["lora_rank"]:
-        base = _base_name(run.config["model"], origin)
+        # peft cannot load a checkpoint, and the folder under it has other weights.
+        base = None if origin.checkpoints else origin.full_name
         _write(run, run.best_adapter if is_best else run.adapter, mark, lambda to: export_adapter(model, base, to))
     if adapted_layers(model):
         mark = mark | {"merged_lora": True}
@@ -40,16 +40,6 @@ def export(run: RunFolder, model: Model, origin: Origin, mark: dict[str, Any], i
         return origin.load(torch.device("cpu"))
 
     _write(run, run.best if is_best else run.model, mark, lambda to: export_model(model, origin.source, to, load_exact))
-
-
-def _base_name(model: str, origin: Origin) -> str | None:
-    """The model that peft puts the adapter on."""
-    if origin.checkpoints:  # peft cannot load a checkpoint, and the folder under it has other weights
-        return None
-    if Path(model).is_dir():
-        return str(origin.source.resolve())
-    repo, _ = split_revision(model)
-    return f"{repo}@{origin.commit}"
 
 
 def _write(run: RunFolder, folder: Path, mark: dict[str, Any], write: Callable[[Path], None]) -> None:
@@ -63,19 +53,14 @@ def _write(run: RunFolder, folder: Path, mark: dict[str, Any], write: Callable[[
         (partial / MARK).write_text(json.dumps({"run_id": run.config["run_id"], **mark, "crc32": crc32}))
 
 
-def exported(run: RunFolder, folder: Path) -> dict[str, Any]:
-    """The mark of the model or adapter in the folder, if this run wrote one there."""
-    return _own_mark(run, folder) if _files_like(folder, ["model.safetensors", "adapter_model.safetensors"]) else {}
-
-
 def best_step(run: RunFolder) -> dict[str, Any]:
     """The mark of best/, with its "step" and its "pass@1". It is empty while there is no score to beat."""
-    mark = exported(run, run.best)
-    return mark if mark.get("pass@1") is not None else {}
+    mark = _own_mark(run, run.best)
+    return mark if mark.get("pass@1") is not None and (run.best / "model.safetensors").exists() else {}
 
 
 def set_best_score(run: RunFolder, score: float | None, scored_with: int) -> None:
-    write_json(run.best / MARK, read_mark(run.best) | {"pass@1": score, "scored_with": scored_with})
+    write_json(run.best / MARK, read_object(run.best / MARK) | {"pass@1": score, "scored_with": scored_with})
 
 
 def is_exported(run: RunFolder) -> bool:
@@ -109,7 +94,7 @@ def _has_unmarked_model(run: RunFolder) -> bool:
 
 
 def _own_mark(run: RunFolder, folder: Path) -> dict[str, Any]:
-    mark = read_mark(folder)
+    mark = read_object(folder / MARK)
     return mark if run.config and mark.get("run_id") == run.config["run_id"] else {}
 
 
@@ -122,10 +107,9 @@ def _require_ours(run: RunFolder, folder: Path) -> None:
         foreign = [path for path in _files_like(folder, written) if checksum([path]) != written[path.name]]
     elif folder == run.model and _has_unmarked_model(run):
         foreign = _files_like(folder, [MARK])
-    elif folder in (run.adapter, run.best_adapter):
-        foreign = _files_like(folder, [*_ADAPTER_FILES, MARK])
     else:
-        foreign = _files_like(folder, [*SMALL_FILES, "model.safetensors", MARK])
+        names = _ADAPTER_FILES if folder in (run.adapter, run.best_adapter) else (*SMALL_FILES, "model.safetensors")
+        foreign = _files_like(folder, [*names, MARK])
     _refuse_to_replace(foreign)
 
 

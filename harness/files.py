@@ -24,6 +24,10 @@ def checksum(paths: Iterable[Path]) -> int:
     return crc
 
 
+def value_checksum(value: object) -> int:
+    return zlib.crc32(ascii(value).encode())
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -99,30 +103,37 @@ def write_json(path: Path, value: object) -> None:
         partial.write_text(json.dumps(value, indent=2) + "\n")
 
 
+def parse_object(text: bytes) -> dict[str, Any]:
+    """Empty for anything but a JSON object, such as half a line of a log, or a user's file with one of our names."""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        return parse_object(path.read_bytes())
+    except OSError:
+        return {}
+
+
 def json_line(row: dict[str, Any]) -> str:
-    """Strict JSON, which has no NaN or infinity: those become null, at any depth."""
-    return json.dumps(_finite(row), default=str) + "\n"
+    return json.dumps(plain(row), default=str) + "\n"
 
 
-def _finite(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """As strict JSON holds it: numpy's and torch's values become Python's, and NaN and infinity become None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
-
-
-def parse_line(line: bytes) -> dict[str, Any]:
-    """Empty for a line that was left incomplete, as by a kill or a full disk."""
-    if not line.endswith(b"\n"):
-        return {}
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return {}
-    return row if isinstance(row, dict) else {}
 
 
 def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -141,7 +152,7 @@ def truncate_from(path: Path, step: int) -> None:
         file.seek(0)
         kept_bytes = 0
         for line in file:
-            if not line.endswith(b"\n") or parse_line(line).get("step", -1) >= step:
+            if not line.endswith(b"\n") or parse_object(line).get("step", -1) >= step:
                 break
             kept_bytes += len(line)
         file.truncate(kept_bytes)
@@ -151,5 +162,5 @@ def read_log(path: Path) -> list[dict[str, Any]]:
     """The whole lines of a log."""
     if not path.is_file():
         return []
-    rows = [parse_line(line) for line in path.read_bytes().splitlines(keepends=True)]
+    rows = map(parse_object, path.read_bytes().splitlines())
     return [row for row in rows if row]

@@ -29,19 +29,18 @@ from harness.custom_rewards import (
 from reward import is_correct
 from rollout import Answer, Group
 
-FIRST_STEPS = 5  # in which training watches for a constant reward, after a start or a resume
 _RIGHT = 0.5  # a value that stands in for a verdict counts as right from here up
 _NOT_THE_PROBLEM = {"completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}  # in TRL's signature
 
 # What one function says of one answer: its "reward", perhaps "right", and further parts. None if it does not apply.
 _Result = dict[str, float] | None
-_Values = dict[str, float | None]  # of each function and each of its parts, for one answer and before the weights
+Values = dict[str, float | None]  # of each function and each of its parts, for one answer and before the weights
 
 
 class Verdict(NamedTuple):
     grader: str  # the function that gave it
     right: bool | None  # None if that function does not apply to the answer
-    values: _Values
+    values: Values
 
 
 def decode_answers(chat: Chat, groups: Sequence[Group]) -> None:
@@ -57,11 +56,6 @@ def has_text_prompts(problems: Sequence[Problem]) -> bool:
     return isinstance(problems[0].row.get("prompt"), str)
 
 
-def label(term: Term) -> str:
-    """As in --reward, without its weight."""
-    return f"{term.source}:{term.name}" if term.source else VERIFIER
-
-
 class Grader:
     def __init__(self, spec: str = "", strict: bool = True, scored_by: str = "") -> None:
         """The arguments are as --reward, --strict and --scored_by."""
@@ -74,7 +68,7 @@ class Grader:
         self.is_custom = any(self._functions)
         self.files = list(dict.fromkeys(function.file for function in self._functions if function and function.file))
 
-        self._chosen = [i for i, term in enumerate(self._terms) if scored_by in (self._names[i], label(term))]
+        self._chosen = [i for i, term in enumerate(self._terms) if scored_by in (self._names[i], term.label)]
         if scored_by and not self._chosen:
             raise InputError(
                 f"--scored_by must be a function of --reward ({', '.join(self._names)}), not {scored_by!r}"
@@ -85,7 +79,7 @@ class Grader:
         self.state = SimpleNamespace(global_step=1, max_steps=1)  # what a TRL reward gets as trainer_state
         self.text_completions: bool | None = None  # one format for a whole run; if not set, the first answers choose
         self.hidden_stops: list[str] = []  # the stop strings that are taken out of the responses
-        self.warned: set[str] = set()  # the warnings that have been given
+        self._warned: set[str] = set()  # the warnings that have been given
 
     @classmethod
     def from_settings(cls, settings: Settings, report: Report = print) -> "Grader":
@@ -99,7 +93,7 @@ class Grader:
                     report(f"warning: {file} mentions {stop!r}, but rewards see that only with --keep_stop=true")
         return grader
 
-    def grade(self, groups: Sequence[Group]) -> list[_Values]:
+    def grade(self, groups: Sequence[Group]) -> list[Values]:
         """For training: set each answer's reward, verdict and parts. Returns what the functions said of each."""
         problems = [group.prompt.problem for group in groups for _ in group.answers]
         answers = [answer for group in groups for answer in group.answers]
@@ -116,13 +110,9 @@ class Grader:
             values = self._set_reward(answer, results)
             judge = self._judge(set_name, problem, results)
             result = self._verify(problem, answer) if judge is None else results[judge]
-            grader = VERIFIER if judge is None else label(self._terms[judge])
+            grader = VERIFIER if judge is None else self._terms[judge].label
             verdicts.append(Verdict(grader, _is_right(result) if result else None, values))
         return verdicts
-
-    def interrupt(self) -> None:
-        """For a signal's handler: end the reward that is running, and start no other."""
-        self._caller.interrupt()
 
     def _training_verdict(self, results: list[_Result]) -> bool:
         """The first verdict that a function gives. Failing that, the first value decides."""
@@ -130,11 +120,11 @@ class Grader:
         if explicit := _with_verdict(results):
             return _is_right(results[explicit[0]])
         if not given:
-            self._warn_once("no function applies to some answers, so they have no reward and are not trained on")
+            self.warn_once("no function applies to some answers, so they have no reward and are not trained on")
             return False
         if given[0] > 0:
             stand_in = self._names[given[0]]
-            self._warn_once(f"{self._names[0]} does not apply to some answers, so {stand_in} gives the verdict")
+            self.warn_once(f"{self._names[0]} does not apply to some answers, so {stand_in} gives the verdict")
         return _is_right(results[given[0]])
 
     def _judge(self, set_name: str, problem: Problem, results: list[_Result]) -> int | None:
@@ -165,7 +155,7 @@ class Grader:
             if function is None:
                 by_function[i] = list(map(self._verify, problems, answers))
                 continue
-            own = self._calls(f"--reward={label(term)}", function, problems, answers, logs)
+            own = self._calls(f"--reward={term.label}", function, problems, answers, logs)
             calls += own
             owners += [i] * len(own)
         for i, results in zip(owners, self._caller.run(calls), strict=True):
@@ -195,10 +185,10 @@ class Grader:
             arguments = {name: value for name, value in arguments.items() if name in function.keywords}
         return [Call(flag, _where(problems), partial(function.call, **arguments), partial(_read_batch, len(answers)))]
 
-    def _set_reward(self, answer: Answer, results: list[_Result]) -> _Values:
+    def _set_reward(self, answer: Answer, results: list[_Result]) -> Values:
         """The reward is the weighted sum of the functions that apply."""
         weighted = []
-        values: _Values = {}
+        values: Values = {}
         for name, term, result in zip(self._names, self._terms, results, strict=True):
             if result is None:
                 values[name] = None
@@ -216,10 +206,10 @@ class Grader:
         answer.reward = float(sum(weighted))
         return values
 
-    def _warn_once(self, warning: str) -> None:
-        if warning not in self.warned:
-            self.warned.add(warning)
-            print(f"warning: --reward: {warning}", flush=True)
+    def warn_once(self, warning: str, report: Report = print) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            report(f"warning: --reward: {warning}")
 
 
 def _with_verdict(results: list[_Result]) -> list[int]:
@@ -288,46 +278,20 @@ def _checked(value: Any) -> dict[str, float]:
     return {str(key): float(x) for key, x in result.items()}
 
 
-class ConstantRewards:
-    """Watches the first steps of training, or one evaluation. All ranks must make the same `after_` calls."""
-
-    def __init__(self, grader: Grader, ranks: Ranks) -> None:
-        self._grader = grader
-        self._ranks = ranks
-        self._seen: Counter[tuple[str, float | None]] = Counter()  # each function or part with a value, on this rank
-        self._steps = 0
-
-    def add(self, answers: Iterable[_Values]) -> None:
-        if self._steps < FIRST_STEPS:
-            self._seen.update(pair for values in answers for pair in values.items())
-
-    def after_step(self, last: bool) -> None:
-        self._steps += 1
-        if self._steps == FIRST_STEPS or (last and self._steps < FIRST_STEPS):
-            self._warn("of the first steps")
-
-    def after_evaluation(self, name: str) -> None:
-        self._warn(f"to {name}")
-
-    def _warn(self, which_answers: str) -> None:
-        grader = self._grader
-        if not grader.is_custom:
-            return
-        counts_of: dict[str, Counter[float | None]] = defaultdict(Counter)
-        for seen in self._ranks.gather(self._seen):
-            for (name, value), count in seen.items():
-                counts_of[name][value] += count
-        for name, counts in sorted(counts_of.items()):
-            given = [value for value in counts if value is not None]
-            if counts.total() < 2 or len(given) > 1:
-                continue
-            found = f"{given[0]:g} for all {counts[given[0]]}" if given else f"None for all {counts[None]}"
-            warning = (
-                f"warning: --reward: {name} was constant, {found} answers {which_answers}. "
-                "Check it against the logged answers"
-            )
-            if grader.hidden_stops:
-                warning += f"; it does not see the stop string {grader.hidden_stops[0]!r} without --keep_stop=true"
-            if warning not in grader.warned:  # a run evaluates the same set many times
-                grader.warned.add(warning)
-                self._ranks.say(warning)
+def warn_of_constants(grader: Grader, answers: list[Values], which_answers: str, ranks: Ranks) -> None:
+    """Name each function or part that has one value for all answers. Every rank calls this, with its own answers."""
+    if not grader.is_custom:
+        return
+    counts_of: dict[str, Counter[float | None]] = defaultdict(Counter)
+    for seen in ranks.gather(Counter(pair for values in answers for pair in values.items())):
+        for (name, value), count in seen.items():
+            counts_of[name][value] += count
+    for name, counts in sorted(counts_of.items()):
+        given = [value for value in counts if value is not None]
+        if counts.total() < 2 or len(given) > 1:
+            continue
+        found = f"{given[0]:g} for all {counts[given[0]]}" if given else f"None for all {counts[None]}"
+        warning = f"{name} was constant, {found} answers {which_answers}. Check it against the logged answers"
+        if grader.hidden_stops:
+            warning += f"; it does not see the stop string {grader.hidden_stops[0]!r} without --keep_stop=true"
+        grader.warn_once(warning, ranks.say)  # a run evaluates the same set many times

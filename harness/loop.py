@@ -13,14 +13,17 @@ from tqdm import tqdm
 from configurator import InputError, short_errors
 from engine.memory import out_of_memory_advice, room_to_sample
 from engine.ranks import data_parallel
-from harness import checkpoint, evaluation, exports, resume
+from harness import checkpoint, exports, resume
 from harness.custom_rewards import RewardError
+from harness.files import write_json
+from harness.grading import warn_of_constants
 from harness.metrics import Advisor
 from harness.responses import LAST_EVAL
 from harness.run import LOADING, VALIDATION, Run, seed_torch
 from harness.signals import Stopped, stop_requests
 from model import Model
 
+_FIRST_STEPS = 5  # in which a constant reward is looked for, after a start or a resume
 _MAX_SKIPPED = 3  # steps in a row with a non-finite gradient
 
 
@@ -62,7 +65,7 @@ class Loop:
         self._advisor = Advisor(rounding / min(1, settings.temperature), settings.rcc_delta)
         bar = tqdm(initial=run.start.step, total=settings.max_steps, desc="train", unit="step", disable=ranks.rank > 0)
         self._bar = run.enter_context(bar)
-        self._signals = run.enter_context(stop_requests(then=run.grader.interrupt))
+        self._signals = run.enter_context(stop_requests())
         run.push(self._save_if_stopped)  # last, so that it runs while signals are still caught
 
     def steps(self) -> Iterator[int]:
@@ -95,7 +98,11 @@ class Loop:
         self._bar.set_postfix(shown, refresh=False)
         self._bar.update()
         is_last = step == run.settings.max_steps
-        run.constant_rewards.after_step(is_last)
+        last_watched = min(run.start.step + _FIRST_STEPS, run.settings.max_steps)
+        if step == last_watched:
+            warn_of_constants(run.grader, run.reward_values, "of the first steps", run.ranks)
+        if step >= last_watched:
+            run.reward_values.clear()
         for warning in self._advisor.warnings(metrics, is_last):
             run.ranks.say(f"warning at step {step}: {warning}")
         self._skipped = self._skipped + 1 if metrics["skipped"] else 0
@@ -116,8 +123,7 @@ class Loop:
         every = run.settings.save_every
         if every and (is_last or step % every == 0):
             self._write_checkpoint()
-        if self._stop_signal():
-            raise Stopped
+        self._stop_if_asked()
 
     @short_errors(OSError)
     def _write_checkpoint(self) -> None:
@@ -134,21 +140,26 @@ class Loop:
     def evaluate(self, step: int) -> None:
         """Add the scores to the step's line of the log, if they are due and not yet there."""
         run = self.run
-        if not run.start.prompts.benchmarks or not evaluation.is_due(run.settings, step):
+        settings = run.settings
+        sets = run.start.prompts.benchmarks
+        if not sets or not settings.eval_every:
+            return
+        is_last = step == settings.max_steps
+        is_due = settings.eval_at_start if step == 0 else is_last or step % settings.eval_every == 0
+        if not is_due:
             return
         is_logged, best = run.ranks.first(lambda: (run.folder.has_scores(step), exports.best_step(run.folder)))
-        if is_logged and (best or not run.settings.validation):
+        if is_logged and (best or not settings.validation):
             return
-        responses = run.folder.path / LAST_EVAL if step == run.settings.max_steps else None
+        responses = run.folder.path / LAST_EVAL if is_last else None
         with self.room_to_sample():
-            scores = run.score(step, self.decoder, run.start.prompts, responses)
+            scores = run.score(step, self.decoder, sets, responses)
         # Among equal scores, the earliest step stays.
-        is_best = run.settings.validation > 0 and (not best or scores[VALIDATION] > best["pass@1"])
-        if is_best and run.settings.save_every:
+        is_best = settings.validation > 0 and (not best or scores[VALIDATION] > best["pass@1"])
+        if is_best and settings.save_every:
             self._write_checkpoint()  # or a resume could drop the step, after it has replaced the best one before it
         run.ranks.first(lambda: self._record_scores(scores, is_best))
-        if self._stop_signal():
-            raise Stopped
+        self._stop_if_asked()
 
     def _record_scores(self, scores: dict[str, Any], is_best: bool) -> None:
         """The log comes last, so that a kill in between repeats the evaluation."""
@@ -168,24 +179,22 @@ class Loop:
         exports.export(run.folder, self.decoder, run.start.origin, {"step": settings.max_steps}, is_best=False)
         if settings.lora_rank and run.start.origin.checkpoints:
             run.ranks.say(f"adapter/ needs its base: python eval.py --model={settings.model} --export=FOLDER")
-        best = exports.best_step(run.folder) if settings.validation else {}
-        run.folder.finish(settings.max_steps, best.get("step"))
+        summary = {"step": settings.max_steps}
+        if settings.validation and (best := exports.best_step(run.folder)):
+            summary["best_step"] = best["step"]
+        write_json(run.folder.path / "summary.json", summary)
 
-    def _stop_signal(self) -> int:
-        """The number of a signal that any rank has received, or 0."""
-        return max(self.run.ranks.gather(max(self._signals, default=0)))
+    def _stop_if_asked(self) -> None:
+        if any(self.run.ranks.gather(self._signals)):
+            raise Stopped
 
     def _save_if_stopped(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         """Both errors reach all ranks, and come while the weights are those of the last whole step."""
         if not isinstance(error, Stopped | RewardError):
             return
         self._write_checkpoint()
-        say = self.run.ranks.say
         if self._saved:
-            say(f"step {self._saved} is saved; repeat the command to resume")
-        if number := self._stop_signal():
-            say(str(error) or "stopped by a signal")
-            raise SystemExit(128 + number)
+            self.run.ranks.say(f"step {self._saved} is saved; repeat the command to resume")
 
 
 def _keep_apart(reference: Model | None) -> None:

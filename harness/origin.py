@@ -2,19 +2,18 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from configurator import InputError
 from engine.lora import add_adapters, merge_adapters
 from engine.transformers_model import TransformersConfig
-from harness.checkpoint import FORMAT, load, verified_format
-from harness.files import checksum
-from harness.settings import at_recorded_commit, locate, read_mark, run_settings
+from harness.checkpoint import find_damage, load
+from harness.files import checksum, read_object
+from harness.settings import MARK, at_recorded_commit, locate, run_settings
 from model import Config, Model
 from pretrained.decoder import has_transformers_names, is_fused, lora_layout
-from pretrained.hub import snapshot_commit
+from pretrained.hub import snapshot_commit, split_revision
 from pretrained.loading import find_config, find_model, load_model, read_config, weight_files
 
 
@@ -26,27 +25,25 @@ class Origin:
         self.own_head = True
         self._lora_ranks: dict[Path, int] = {}
         self._base_crc32: int | None = None  # of the weights that the first checkpoint's adapters were trained on
-        while _is_checkpoint(Path(name)):
-            name = self._add_checkpoint(Path(name))
         self._name = name
-        self.config_folder = find_config(name)  # with the tokenizer, and perhaps no weights
+        while Path(self._name, "manifest.json").is_file() and not Path(self._name, "config.json").exists():
+            self._name = self._add_checkpoint(Path(self._name))
+        self.config_folder = find_config(self._name)  # with the tokenizer, and perhaps no weights
         self.commit = snapshot_commit(self.config_folder)
-
-        self.transformers_layers = transformers_layers
-        if self.checkpoints:  # their weights' names fit one kind of layers only
-            self.transformers_layers = has_transformers_names(self.checkpoints[0])
-            if transformers_layers and not self.transformers_layers:
-                raise InputError(
-                    "--transformers_layers cannot load a checkpoint of model.py's layers; "
-                    "export it first, with eval.py --export"
-                )
+        repo, _ = split_revision(name)
+        self.full_name = str(Path(name).resolve()) if Path(name).is_dir() else f"{repo}@{self.commit}"
+        self.transformers_layers = transformers_layers or any(map(has_transformers_names, self.checkpoints))
 
     def _add_checkpoint(self, folder: Path) -> str:
         """Returns the name of the model under it, which may be another run's checkpoint."""
         if folder in self.checkpoints:
             raise InputError(f"the checkpoint {folder} names itself as its run's model")
         run = folder.resolve().parent.parent
-        stored = _checked_settings(folder, run)
+        stored = run_settings(run)
+        if not stored:
+            raise InputError(f"the checkpoint {folder} must lie in its run's folder, whose config.json names the model")
+        if damage := find_damage(folder):
+            raise InputError(f"the checkpoint {folder} cannot be read: {damage}")
         self.checkpoints.insert(0, folder)
         self.own_head = stored["own_head"]
         self._lora_ranks[folder] = stored["lora_rank"]
@@ -75,12 +72,13 @@ class Origin:
         return weight_files(self.source)
 
     def load(self, device: torch.device, length: int = 0, trainable: bool = True, dtype: str = "auto") -> Model:
-        if self.checkpoints and not self.transformers_layers and not isinstance(self.config(length), Config):
+        on_our_layers = isinstance(self.config(length), Config)
+        if self.checkpoints and not on_our_layers and not has_transformers_names(self.checkpoints[0]):
             raise InputError(
-                f"{length} tokens outgrow the model's sliding window, and so need transformers' layers, which cannot "
-                f"load {self.checkpoints[-1]}; export it first, with eval.py --export"
+                "transformers' layers, which --transformers_layers or a sliding window asks for, cannot load "
+                f"{self.checkpoints[-1]}, a checkpoint of model.py's; export it first, with eval.py --export"
             )
-        merged_lora = "merged_lora" in read_mark(self.source)
+        merged_lora = "merged_lora" in read_object(self.source / MARK)
         model = load_model(
             self.source, device, length, trainable, self.own_head, dtype, merged_lora, self.transformers_layers
         )
@@ -91,20 +89,3 @@ class Origin:
             merge_adapters(model)
             model.requires_grad_(trainable).train(trainable)
         return model
-
-
-def _is_checkpoint(folder: Path) -> bool:
-    return (folder / "manifest.json").is_file() and not (folder / "config.json").exists()
-
-
-def _checked_settings(folder: Path, run: Path) -> dict[str, Any]:
-    """The settings of the checkpoint's run, once the checkpoint is known to be whole."""
-    stored = run_settings(run)
-    if not stored:
-        raise InputError(f"the checkpoint {folder} must lie in its run's folder, whose config.json names the model")
-    try:
-        if verified_format(folder) > FORMAT:
-            raise ValueError("its format is newer: upgrade bicc-rcc")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"the checkpoint {folder} cannot be read: {error}") from None
-    return stored

@@ -52,11 +52,16 @@ _WINDOWS = 25  # a moving average spans a 25th of the curve, and at least five p
 Point = tuple[float, float, float, float]  # step, minutes, mean, half-width of the band
 
 
-def require_matplotlib() -> None:
+def require_extra(submodule: str, needed_by: str) -> None:
+    """Name a missing package before the slow work. A submodule is tried, since any folder named wandb/ imports too."""
     try:
-        importlib.import_module("matplotlib.figure")
+        importlib.import_module(submodule)
     except ImportError as error:
-        raise InputError(f"the plots need `pip install matplotlib`: {error}") from None
+        raise InputError(f"{needed_by} needs `pip install {submodule.partition('.')[0]}`: {error}") from None
+
+
+def require_matplotlib() -> None:
+    require_extra("matplotlib.figure", "plotting")
 
 
 @contextmanager

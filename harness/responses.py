@@ -5,14 +5,12 @@ import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from configurator import BOOLEANS, InputError
 from engine.chat import Problem
-from harness.files import atomic, json_line, write_json
+from harness.files import atomic, json_line, parse_object, write_json
 from rollout import Answer
 
 Record = dict[str, Any]  # one response with its problem, and with its verdict once it is graded
@@ -75,7 +73,7 @@ def by_problem(records: list[Record]) -> list[list[Record]]:
     problems = defaultdict(list)
     for record in records:
         problems[record["problem"]].append(record)
-    return list(problems.values())
+    return [problems[index] for index in sorted(problems)]
 
 
 def responses_path(scores: str | Path) -> Path:
@@ -118,18 +116,15 @@ def _parse(line: bytes) -> Record:
 class Output:
     """eval.py's --out. An earlier evaluation of that name is kept, as eval.1.json and so on."""
 
-    def __init__(self, out: str, inputs: Iterable[str]) -> None:
-        """Refuse a name that cannot be written, or that an input or another program's file has."""
+    def __init__(self, out: str) -> None:
+        """Refuse a name that cannot be written, or that another program's file has."""
         self.scores = Path(out)
         self.scores.parent.mkdir(parents=True, exist_ok=True)
         if (self.scores.exists() and not self.scores.is_file()) or not os.access(self.scores.parent, os.W_OK):
             raise InputError(f"--out={out} must be a file that can be written")
         self.responses = responses_path(out)
         self._written: list[int] = []  # when this last wrote each file
-        input_paths = {Path(name.strip()).resolve() for name in inputs}
         for path in self._existing():
-            if path.resolve() in input_paths:
-                raise InputError(f"--out={out} would overwrite the input {path}; choose another --out")
             if not self._is_ours(path):
                 raise InputError(f"--out={out} would overwrite {path}, which eval.py did not write; choose another")
 
@@ -148,11 +143,14 @@ class Output:
         return [path.stat().st_mtime_ns for path in self._existing()]
 
     def _is_ours(self, path: Path) -> bool:
-        with suppress(ValueError, AttributeError, OSError), path.open("rb") as file:
+        with path.open("rb") as file:
             if path == self.responses:
-                return json.loads(file.readline(_READ_LIMIT)).keys() >= set(_REQUIRED)
-            return all(scores.keys() >= {"pass@1"} for scores in json.loads(file.read(_READ_LIMIT)).values())
-        return False  # it is not JSON, has another shape, or cannot be read
+                return parse_object(file.readline(_READ_LIMIT)).keys() >= set(_REQUIRED)
+            text = file.read(_READ_LIMIT)
+        sets = parse_object(text).values()
+        if not sets:  # a reward may have failed before any set had scores
+            return text.strip() == b"{}"
+        return all(isinstance(scores, dict) and "pass@1" in scores for scores in sets)
 
     def _keep_earlier(self) -> None:
         for number in itertools.count(1):

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from configurator import InputError, Settings, built_in_task
 from engine.chat import Chat
@@ -34,13 +34,6 @@ _GO_ON = "raise --max_steps to go on, or choose another --out_dir"
 _Config = dict[str, Any]
 
 
-class _Position(NamedTuple):
-    step: int
-    checkpoint: Path | None
-    finished: bool
-    config: _Config
-
-
 @dataclass(frozen=True)
 class Start:
     """All that is known of a run before its model's weights are read."""
@@ -51,8 +44,12 @@ class Start:
     code: code.Code
     step: int  # the last one that is done
     checkpoint: Path | None  # of that step
-    finished: bool  # nothing is left to do
     config: _Config  # to be written to config.json
+
+    @property
+    def finished(self) -> bool:
+        """A run with work left either begins at step 0, or goes on from a checkpoint."""
+        return self.step > 0 and not self.checkpoint
 
 
 def find_start(settings: Settings, folder: RunFolder, ranks: Ranks, report: Report) -> Start:
@@ -74,10 +71,13 @@ def find_start(settings: Settings, folder: RunFolder, ranks: Ranks, report: Repo
     prompts = make_prompts(sets.problems, sets.benchmarks, origin, settings, report)
 
     # 3. The step to start from.
-    position = ranks.first(lambda: _find_position(folder, settings, sets, origin, prompts.chat, source, report))
-    if position.checkpoint and not stored["own_head"]:
-        origin.own_head = False  # the checkpoint has no head of its own to load
-    return Start(sets.grader, origin, prompts, source, *position)
+    config = ranks.first(lambda: _config(folder, settings, sets, origin, prompts.chat, source))
+    notes = ranks.first(lambda: _check_same_inputs(folder, config, sets, origin, prompts.chat))
+    step, saved = ranks.first(lambda: _find_step(folder, settings, report))
+    if saved:
+        config["changes"] = _changes(stored, config, step, notes, code.edits_since(stored, source), report)
+        origin.own_head = stored["own_head"]  # the checkpoint may have no head of its own to load
+    return Start(sets.grader, origin, prompts, source, step, saved, config)
 
 
 def _claim(folder: RunFolder, settings: Settings, grader: Grader, source: code.Code) -> str:
@@ -90,22 +90,6 @@ def _claim(folder: RunFolder, settings: Settings, grader: Grader, source: code.C
     return _at_one_commit(settings.model, folder.read())
 
 
-def _find_position(
-    folder: RunFolder, settings: Settings, sets: Sets, origin: Origin, chat: Chat, source: code.Code, report: Report
-) -> _Position:
-    stored = folder.read()
-    config = _config(folder, settings, sets, origin, chat, source)
-    notes = _check_same_inputs(folder, config, sets, origin, chat)
-    if _is_finished(folder, settings.max_steps):
-        earlier = "" if stored.get("version") == code.VERSION else " under another version of the code"
-        report(f"{folder.path} holds this run, finished{earlier}; {_GO_ON}")
-        return _Position(settings.max_steps, None, True, config)
-    exports.require_room_to_export(folder, settings)
-    step, saved = _newest_checkpoint(folder, settings.max_steps, report)
-    config["changes"] = _changes(stored, config, step, notes, code.edits_since(stored, source), report)
-    return _Position(step, saved, False, config)
-
-
 def _config(
     folder: RunFolder, settings: Settings, sets: Sets, origin: Origin, chat: Chat, source: code.Code
 ) -> _Config:
@@ -115,6 +99,7 @@ def _config(
         "version": code.VERSION,
         "run_id": folder.config.get("run_id", uuid.uuid4().hex),
         "marks": True,
+        "changes": [],
         **vars(settings),
         **sets.checksums,
         DESCRIPTION: _description(origin.config_folder, chat.tokenizer, chat.eos_ids),
@@ -146,7 +131,9 @@ def check_same_settings(folder: RunFolder, settings: Settings, grader: Grader) -
     free.remove("transformers_layers")  # a checkpoint names its weights after the layers that ran
     if settings.change_lr:
         free += SCHEDULE
-    if stored and _same_reward(stored, settings.reward, grader):
+    # The same functions may be in files that are only spelled otherwise, or have moved.
+    same_files = stored.get("reward_crc32") == checksum(grader.files)
+    if same_files and _functions(stored["reward"]) == _functions(settings.reward):
         free.append("reward")
     changed = [name for name in _differing(stored, vars(settings)) if name not in free]
     if not changed:
@@ -170,16 +157,8 @@ def _flag(name: str, value: Any) -> str:
     return f"--{name}={text.lower() if isinstance(value, bool) else shlex.quote(text)}"
 
 
-def _same_reward(stored: _Config, spec: str, grader: Grader) -> bool:
-    """Whether --reward names the stored functions, in files that are only spelled otherwise or have moved."""
-    same_contents = stored["reward_crc32"] == checksum(grader.files)
-
-    def functions(spec: str) -> list[tuple[Any, ...]]:
-        if same_contents:
-            return [(name, weight) for _, name, weight in reward_terms(spec)]
-        return [(Path(file).resolve(), name, weight) for file, name, weight in reward_terms(spec)]
-
-    return functions(stored["reward"]) == functions(spec)
+def _functions(reward: str) -> list[tuple[str, float]]:
+    return [(term.name, term.weight) for term in reward_terms(reward)]
 
 
 def _check_same_code(folder: RunFolder, settings: Settings, source: code.Code) -> None:
@@ -232,16 +211,18 @@ def _require_same_contents(folder: RunFolder, checksums: dict[str, int]) -> None
 # Where it goes on, and what changes there
 
 
-def _is_finished(folder: RunFolder, max_steps: int) -> bool:
-    """An export that was deleted is written again, if the last checkpoint is there."""
-    if folder.finished_at() != max_steps:
-        return False
-    return exports.is_exported(folder) or not (folder.checkpoints / f"step-{max_steps:06d}").is_dir()
-
-
-def _newest_checkpoint(folder: RunFolder, max_steps: int, report: Report) -> tuple[int, Path | None]:
-    step, saved = checkpoint.find_newest(folder.checkpoints, report)
+def _find_step(folder: RunFolder, settings: Settings, report: Report) -> tuple[int, Path | None]:
+    """The last step that is done, and its checkpoint if the run has work left."""
+    max_steps = settings.max_steps
     finished = folder.finished_at()
+    can_export_again = (folder.checkpoints / f"step-{max_steps:06d}").is_dir()  # if the export was deleted
+    if finished == max_steps and (exports.is_exported(folder) or not can_export_again):
+        earlier = "" if folder.config.get("version") == code.VERSION else " under another version of the code"
+        report(f"{folder.path} holds this run, finished{earlier}; {_GO_ON}")
+        return max_steps, None
+
+    exports.require_room_to_export(folder, settings)
+    step, saved = checkpoint.find_newest(folder.checkpoints, report)
     if max(step, finished) > max_steps:
         raise InputError(f"{folder.path} is already at step {max(step, finished)}; {_GO_ON}")
     if step < finished:
@@ -257,8 +238,6 @@ def _changes(
     stored: _Config, config: _Config, step: int, notes: dict[str, str], edited: list[str], report: Report
 ) -> list[dict[str, Any]]:
     """The run's earlier changes, and those that this command makes."""
-    if not step:
-        return []
     # Steps after the checkpoint are trained again, under every change that has been made so far.
     changes = [change | {"after_step": min(change["after_step"], step)} for change in stored.get("changes", [])]
 
@@ -288,10 +267,10 @@ def _at_one_commit(name: str, stored: _Config) -> str:
         return name
     origin = Origin(name)
     repo, revision = split_revision(name)
-    commit = origin.commit
-    if stored and "model_record" not in stored and not revision:
-        commit = _cached_commit(origin.config_folder.parent, stored) or commit
-    return f"{repo}@{commit}"
+    is_unknown = stored and "model_record" not in stored and not revision
+    if is_unknown and (commit := _cached_commit(origin.config_folder.parent, stored)):
+        return f"{repo}@{commit}"
+    return origin.full_name
 
 
 def _cached_commit(snapshots: Path, stored: _Config) -> str | None:

@@ -1,6 +1,6 @@
 """A run as train.py sees it before the loop: its ranks, problems, grader, state and models. It holds no maths."""
 
-import zlib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,18 +11,20 @@ import torch
 from torch.optim import Optimizer
 
 from configurator import InputError, Settings, short_errors
+from engine.chat import Prompt
 from engine.lora import add_adapters
 from engine.memory import out_of_memory_advice, tune_allocator
 from engine.ranks import Ranks, joined, sharded_optimizer
 from harness import checkpoint, evaluation, exports, resume
 from harness.custom_rewards import RewardError
 from harness.dry_run import require_room
-from harness.grading import ConstantRewards, decode_answers
+from harness.files import value_checksum
+from harness.grading import Values, decode_answers
 from harness.origin import Origin
-from harness.prompts import Prompts
+from harness.responses import write_responses
 from harness.runfolder import RunFolder
-from harness.settings import EVALUATION, check_method
-from harness.signals import outlive_readers
+from harness.settings import EVALUATION, SCHEDULE, check_method
+from harness.signals import Stopped, outlive_readers, stop_requests
 from model import Model
 from pretrained.decoder import is_fused, lora_layout
 from rollout import Group, sampling_from
@@ -71,11 +73,12 @@ class Run(ExitStack):
         self.grader = start.grader
         self.grader.state.global_step = start.step
         self.grader.state.max_steps = settings.max_steps
-        self.constant_rewards = ConstantRewards(self.grader, ranks)
+        self.reward_values: list[Values] = []  # of this rank's answers, until the loop has looked at them
         scoring = [start.config[name] for name in (*EVALUATION, resume.DESCRIPTION, "code_copy")]
-        self.scored_with = _checksum(scoring)  # of all that an evaluation's result depends on, but for the weights
+        self.scored_with = value_checksum(scoring)  # of all that a score depends on, but for the weights
         if settings.validation and not start.finished:
-            self._review_best()
+            with stop_requests():
+                self._review_best()
 
     def load_models(self, with_reference: bool) -> tuple[Model, Model | None]:
         """The model to train and, if asked for, a frozen copy of it."""
@@ -107,12 +110,27 @@ class Run(ExitStack):
     def grade(self, groups: list[Group]) -> None:
         """A failure on one rank reaches all, so that they can save together."""
         decode_answers(self.chat, groups)
-        self.ranks.each(lambda: self.constant_rewards.add(self.grader.grade(groups)), RewardError)
+        self.ranks.each(lambda: self.reward_values.extend(self.grader.grade(groups)), RewardError, Stopped)
 
-    def score(self, step: int, model: Model, prompts: Prompts, responses: Path | None = None) -> _Row:
-        """The scores of these prompts' evaluation sets, as entries of metrics.jsonl. The answers go to `responses`."""
-        settings = self.settings
-        return evaluation.score_sets(step, model, prompts, self.grader, self.sampling, settings, self.ranks, responses)
+    @short_errors(OSError)
+    def score(self, step: int, model: Model, sets: dict[str, list[Prompt]], responses: Path | None = None) -> _Row:
+        """The scores of these sets, as entries of metrics.jsonl. The answers go to the file `responses`."""
+        settings = Settings(**evaluation.under_eval_names(vars(self.settings)))
+        sampling = replace(self.sampling, temperature=settings.temperature, top_p=settings.top_p)
+        about = {"model": self.settings.out_dir, "step": step, "text_completions": self.grader.text_completions}
+        graded = {}
+        row: _Row = {"step": step}
+        for name, prompts in sets.items():
+            records = evaluation.sample_set(model, self.chat, name, prompts, sampling, settings, self.ranks)
+            evaluation.grade_set(name, records, self.grader, settings, self.ranks)
+            graded[name] = [record | about for record in records]
+            scores = evaluation.summarise(records)
+            row |= {f"eval/{name}/{key}": value for key, value in scores.items()}
+            figures = f"pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%}"
+            self.ranks.say(f"step {step}, {name}: {figures} (graded by {scores['grader']})")
+        if responses:
+            self.ranks.first(lambda: write_responses(responses, graded))
+        return row
 
     def _review_best(self) -> None:
         """Later steps must beat a score that was taken as theirs are, of a step that is still part of the run."""
@@ -124,8 +142,7 @@ class Run(ExitStack):
         elif best.get("scored_with") != self.scored_with:
             self.ranks.say(f"scoring {self.folder.best} again, since the evaluation or the code has changed")
             model = self._load(Origin(str(self.folder.best), self.start.origin.transformers_layers), trainable=False)
-            prompts = self.start.prompts
-            validation = replace(prompts, benchmarks={"validation": prompts.benchmarks["validation"]})
+            validation = {"validation": self.start.prompts.benchmarks["validation"]}
             score = self.score(best["step"], model, validation)[VALIDATION]
         else:
             return
@@ -137,11 +154,7 @@ class Run(ExitStack):
 
 def seed_torch(*key: int) -> None:
     """Our draws need no global seed, but a fork's new weights and dropout should repeat, and resume, too."""
-    torch.manual_seed(_checksum(key))
-
-
-def _checksum(value: object) -> int:
-    return zlib.crc32(repr(value).encode())
+    torch.manual_seed(value_checksum(key))
 
 
 def _summary(folder: RunFolder, settings: Settings) -> str:
@@ -149,18 +162,20 @@ def _summary(folder: RunFolder, settings: Settings) -> str:
     minutes = sum(row.get("time/step", 0) for row in rows) / 60
     lines = [f"trained {settings.max_steps} steps, which took {minutes:.1f} minutes"]
 
+    # A set's last scores stand beside the first that were taken in the same way.
+    changes = [change for change in folder.config.get("changes", []) if change["setting"] not in SCHEDULE]
+    since = max((change["after_step"] for change in changes), default=-1)
     last = rows[-1] if rows else {}
     for key in last:
-        if key.startswith("eval/") and key.endswith("/pass@1"):
-            lines.append(_score_line(folder, rows, key.removeprefix("eval/").removesuffix("/pass@1"), settings))
+        if found := re.fullmatch("eval/(.+)/pass@1", key):
+            first = next((row for row in rows if row["step"] > since and key in row), last)
+            lines.append(_score_line(found[1], [last] if first is last else [first, last], settings))
+
     if settings.validation and (best := exports.best_step(folder)):
         score = f"pass@1 {best['pass@1']:.1%} (graded by {evaluation.grader_of(last, 'validation', settings)})"
         lines.append(f"best on validation: step {best['step']}, with {score}, in {folder.best}")
-        if exports.exported(folder, folder.best_adapter).get("step") == best["step"]:
+        if settings.lora_rank and folder.best_adapter.exists():
             lines.append(f"its adapter, for peft: {folder.best_adapter}")
-        others = [row for row in _scored_alike(folder, rows, "validation", settings) if row["step"] != best["step"]]
-        if any(row[VALIDATION] > best["pass@1"] for row in others):
-            lines.append("the logs hold a higher score, whose model is gone")
     gone = "" if folder.model.exists() else " is gone, with no checkpoint to export it from"
     lines.append(f"model: {folder.model}{gone}")
     if settings.lora_rank and folder.adapter.exists():
@@ -169,24 +184,12 @@ def _summary(folder: RunFolder, settings: Settings) -> str:
     return "\n".join(lines)
 
 
-def _scored_alike(folder: RunFolder, rows: list[_Row], name: str, settings: Settings) -> list[_Row]:
-    """The rows whose scores of this set were taken as its last ones were."""
-    changes = folder.config.get("changes", [])
-    since = max((change["after_step"] for change in changes if change["setting"] in (*EVALUATION, "code")), default=-1)
-    scored = [row for row in rows if f"eval/{name}/pass@1" in row]
-    graders = [evaluation.grader_of(row, name, settings) for row in scored]
-    alike = [row for row, grader in zip(scored, graders, strict=True) if grader == graders[-1]]
-    return [row for row in alike if row["step"] > since] or alike[-1:]
-
-
-def _score_line(folder: RunFolder, rows: list[_Row], name: str, settings: Settings) -> str:
-    """A set's last scores, beside its first."""
-    *earlier, last = _scored_alike(folder, rows, name, settings)
-    grader = evaluation.grader_of(last, name, settings)
-    title = f"{name} (since step {earlier[0]['step']})" if earlier and earlier[0]["step"] else name
+def _score_line(name: str, rows: list[_Row], settings: Settings) -> str:
+    grader = evaluation.grader_of(rows[-1], name, settings)
+    title = f"{name} (since step {rows[0]['step']})" if len(rows) > 1 and rows[0]["step"] else name
 
     def change(metric: str) -> str:
-        values = [row[f"eval/{name}/{metric}"] for row in (*earlier[:1], last)]
+        values = [row[f"eval/{name}/{metric}"] for row in rows]
         return " -> ".join("none finished" if value is None else f"{value:.1%}" for value in values)
 
     return (

@@ -10,7 +10,7 @@ from typing import Any
 
 from configurator import InputError
 from harness.checkpoint import FORMAT
-from harness.files import append_rows, atomic, json_line, parse_line, read_log, truncate_from, write_json
+from harness.files import append_rows, atomic, json_line, parse_object, read_log, read_object, truncate_from, write_json
 from harness.responses import LAST_EVAL
 from harness.settings import run_settings
 from harness.trackers import Trackers
@@ -69,16 +69,9 @@ class RunFolder(ExitStack):
             truncate_from(self.path / name, first_step)
         self._trackers = self.enter_context(Trackers(self.path, config, first_step))
 
-    def finish(self, step: int, best_step: int | None) -> None:
-        summary = {"step": step}
-        if best_step is not None:
-            summary["best_step"] = best_step
-        write_json(self.path / "summary.json", summary)
-
     def finished_at(self) -> int:
         """The step of the exported model, or 0 unless the run reached its end."""
-        summary = self.path / "summary.json"
-        return json.loads(summary.read_bytes())["step"] if summary.is_file() else 0
+        return read_object(self.path / "summary.json").get("step", 0)
 
     # The logs
 
@@ -93,21 +86,15 @@ class RunFolder(ExitStack):
             self._trackers.log(metrics, samples)
 
     def has_scores(self, step: int) -> bool:
-        _, last = self._split_metrics(step)
-        return any(key.startswith("eval/") for key in last)
+        return any(key.startswith("eval/") for row in self.metrics() if row["step"] == step for key in row)
 
     def add_scores(self, scores: dict[str, Any]) -> None:
         """Merge an evaluation into the line of its step, which is the last. Step 0 gets a line of its own."""
-        earlier, last = self._split_metrics(scores["step"])
-        with atomic(self.path / "metrics.jsonl") as partial:
-            partial.write_bytes(b"".join(earlier) + json_line(last | scores).encode())
+        path = self.path / "metrics.jsonl"
+        lines = path.read_bytes().splitlines(keepends=True)
+        is_logged = lines and parse_object(lines[-1]).get("step") == scores["step"]
+        row = parse_object(lines.pop()) if is_logged else {}
+        with atomic(path) as partial:
+            partial.write_bytes(b"".join(lines) + json_line(row | scores).encode())
         if self._trackers:
             self._trackers.log(scores, [])
-
-    def _split_metrics(self, step: int) -> tuple[list[bytes], dict[str, Any]]:
-        """The earlier lines as they are, and the last one parsed, if it is this step's."""
-        lines = (self.path / "metrics.jsonl").read_bytes().splitlines(keepends=True)
-        last = parse_line(lines[-1]) if lines else {}
-        if last.get("step") == step:
-            return lines[:-1], last
-        return lines, {}

@@ -1,7 +1,6 @@
 """train.py's settings: those that it refuses, those that shape a run's results, and those that a run has stored."""
 
 import ast
-import json
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +10,8 @@ import configurator
 from configurator import InputError, Settings
 from engine.ranks import Report
 from harness.code import ROOT
-from harness.trackers import require_packages
+from harness.files import read_object
+from harness.plots import require_extra
 from pretrained.hub import split_revision
 
 MAX_EVAL_SAMPLES = 65_536
@@ -62,29 +62,8 @@ EVALUATION = (
 )
 SCHEDULE = ("lr", "warmup_steps", "decay_steps")
 
-# Keys of config.json that are the run's own book-keeping. Runs that differ only in these are the same experiment.
-RECORDS = (
-    "format",
-    "version",
-    "run_id",
-    "marks",
-    "changes",
-    "working_dir",
-    "code",
-    "code_copy",
-    "source_crc32",
-    "model_record",
-    "data_record",
-)
-
 
 def check_settings(settings: Settings) -> None:
-    _check_ranges(settings)
-    _check_combinations(settings)
-    require_packages(settings)
-
-
-def _check_ranges(settings: Settings) -> None:
     require = partial(configurator.require, settings)
     require("model data out_dir", lambda x: x.strip(), "given")
     require("group_size", lambda x: x >= 2, "2 or more, since answers are compared within a group")
@@ -108,8 +87,6 @@ def _check_ranges(settings: Settings) -> None:
     most_prompts = _MAX_ANSWERS // settings.group_size
     require("prompts_per_step", lambda x: x <= most_prompts, "small enough for a million answers a step")
 
-
-def _check_combinations(settings: Settings) -> None:
     if settings.validation and not settings.eval_every:
         raise InputError("--eval_every must be above 0, for --validation to find the best step")
     if settings.minibatches > settings.prompts_per_step:
@@ -124,6 +101,11 @@ def _check_combinations(settings: Settings) -> None:
         raise InputError("--variance_every needs --rcc=true, and --prompts_per_step of 2 or more")
     if settings.variance_every and settings.rcc_against == "old":
         raise InputError("--variance_every measures before a rollout's first update, so it needs --rcc_against=ref")
+
+    if settings.tensorboard:
+        require_extra("tensorboard.summary", "--tensorboard")
+    if settings.wandb_project:
+        require_extra("wandb.sdk", "--wandb_project")
 
 
 def check_method(settings: Settings, ranks: int, report: Report) -> None:
@@ -140,11 +122,9 @@ def check_method(settings: Settings, ranks: int, report: Report) -> None:
 def train_defaults() -> dict[str, Any]:
     """The settings of train.py whose default is a literal. The file is parsed, since a run sets its globals."""
     defaults = {}
-    for node in ast.parse((ROOT / "train.py").read_bytes()).body:
-        match node:
-            case ast.AnnAssign(target=ast.Name(name), value=ast.expr() as value) if not name.startswith("_"):
-                with suppress(ValueError):
-                    defaults[name] = ast.literal_eval(value)
+    for name, node in configurator.flag_nodes(ast.parse((ROOT / "train.py").read_bytes())).items():
+        with suppress(ValueError):
+            defaults[name] = ast.literal_eval(node.value or ast.Constant(None))
     return defaults
 
 
@@ -156,24 +136,10 @@ def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
 
 def run_settings(path: Path) -> dict[str, Any]:
     """The stored settings if this is a run's folder, or else nothing."""
-    stored = _read_object(path / "config.json")
+    stored = read_object(path / "config.json")
     if "run_id" in stored and type(stored.get("format")) is int:
         return with_defaults(stored)
     return {}
-
-
-def read_mark(folder: Path) -> dict[str, Any]:
-    """What a run noted on the export in this folder, or else nothing."""
-    return _read_object(folder / MARK)
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    """Empty for a file that is missing or holds no JSON object, as a user's own file of that name may."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, OSError):
-        return {}
-    return value if isinstance(value, dict) else {}
 
 
 def locate(run: Path, name: str) -> str:

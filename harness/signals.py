@@ -11,6 +11,7 @@ from functools import cache
 from engine.ranks import under_torchrun
 
 _STOPPING = b"\nsaving and stopping (Ctrl-C again to stop now, without saving)\n"
+_REPEAT_SECONDS = 2.0  # between interruptions of a block that has not ended
 _OUTPUTS = (1, 2)  # the descriptors of stdout and stderr
 
 _requested = False  # a signal has asked this process to stop
@@ -26,17 +27,17 @@ class _Interrupted(BaseException):
 
 
 @contextmanager
-def stop_requests(patient: bool = False, then: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
+def stop_requests(patient: bool = False) -> Iterator[list[int]]:
     """SIGTERM, SIGHUP and Ctrl-C land in the list, for a loop to act on between steps. A second Ctrl-C acts at once.
 
-    `then` is called on each request. A launcher is `patient`: it only collects the signals, and waits for its trainers.
+    Stopped ends the program. A launcher is `patient`: it only collects the signals, and waits for its trainers.
     """
     global _requested
     received: list[int] = []
     owner = os.getpid()
 
     def note(number: int, frame: object) -> None:
-        global _requested, _may_interrupt
+        global _requested
         if os.getpid() != owner:  # a child that a custom reward forked must stay killable
             os._exit(128 + number)
         at_once = _is_second_ctrl_c(number, received)
@@ -50,14 +51,13 @@ def stop_requests(patient: bool = False, then: Callable[[], None] = lambda: None
             _discard_if_unread(descriptor, wait=False)
         with suppress(OSError):
             os.write(2, _STOPPING)  # print is not safe here, since the signal may have interrupted another print
-        then()
-        if _may_interrupt:
-            _may_interrupt = False  # a second signal must not cut the cleaning up short
-            raise _Interrupted
+        _interrupt()
 
     before = {number: signal.signal(number, note) for number in _stop_signals()}
     try:
         yield received
+    except Stopped:
+        raise SystemExit(128 + max(received, default=signal.SIGTERM)) from None  # it may have come to another rank
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -88,10 +88,28 @@ def interruptible() -> Iterator[None]:
         if _requested:
             raise Stopped
         yield
+        if _requested:  # a bare `except:` may have swallowed the interruption, so the block's result is not real
+            raise Stopped
     except _Interrupted:
         raise Stopped from None
     finally:
         _may_interrupt = False
+
+
+def _interrupt(*_: object) -> None:
+    """This repeats, since a reward may catch the interruption, or be waiting for a pool's hung thread."""
+    if _requested and _may_interrupt:
+        # The repeat has a signal of its own, since a second SIGTERM can mean "stop without saving".
+        signal.signal(signal.SIGUSR2, _interrupt)
+        after(_REPEAT_SECONDS, lambda: os.kill(os.getpid(), signal.SIGUSR2))
+        raise _Interrupted
+
+
+def after(seconds: float, function: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, function)
+    timer.daemon = True
+    timer.start()
+    return timer
 
 
 @cache

@@ -1,6 +1,5 @@
 """Views of a run while it trains: curves.png, TensorBoard, and Weights & Biases. The JSON logs remain the record."""
 
-import importlib
 import math
 import os
 import re
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from configurator import InputError, Settings
+from configurator import InputError
 from harness.files import atomic, read_log
 from harness.plots import PANELS, draw_curves, drawn_by_us
 
@@ -19,16 +18,6 @@ _SHORTEST_FENCE = 3  # of a code block in Markdown
 _WANDB_COLUMNS = ["step", "prompt", "gold", "text", "reward", "right", "advantage", "delta", "log_w", "length"]
 
 _Row = dict[str, Any]  # a line of metrics.jsonl or of samples.jsonl
-
-
-def require_packages(settings: Settings) -> None:
-    """Name a missing extra before the slow work. We import a submodule, since any folder named wandb/ imports too."""
-    for flag, package, submodule in (("tensorboard", "tensorboard", "summary"), ("wandb_project", "wandb", "sdk")):
-        try:
-            if getattr(settings, flag):
-                importlib.import_module(f"{package}.{submodule}")
-        except ImportError as error:
-            raise InputError(f"--{flag} needs `pip install {package}`: {error}") from None
 
 
 class Trackers:

@@ -45,7 +45,7 @@ def arms_of(root, configs):
     for name, config in configs.items():
         (root / name).mkdir(parents=True)
         (root / name / "config.json").write_text(json.dumps({"lr": 1, "out_dir": name} | config))
-    arms = group_into_arms([StoredRun.read(root / name) for name in configs])
+    arms = group_into_arms([StoredRun(root / name) for name in configs])
     return [[run.folder.relative_to(root).as_posix() for run in runs] for runs in arms.values()]
 
 

@@ -61,9 +61,10 @@ def test_several_sets_in_one_call_and_their_responses_rescore_alike(tiny, tmp_pa
     assert "95% interval" in capsys.readouterr().out
     evaluation.main([f"--rescore={tmp_path}/a.responses.jsonl", reward])
     assert json.loads((tmp_path / "a.rescored.json").read_text()) == scores
-    for source in (f"--rescore={tmp_path}/a.responses.jsonl", f"--data={tmp_path}/a.json"):
-        with pytest.raises(SystemExit, match="would overwrite"):
-            evaluation.main([source, f"--out={tmp_path}/a.json"])
+    evaluation.main([f"--rescore={tmp_path}/a.responses.jsonl", f"--out={tmp_path}/a.json"])
+    assert log(tmp_path, "a.1.responses") == rows
+    with pytest.raises(SystemExit, match="would overwrite"):
+        evaluation.main([sets, f"--out={tmp_path}/mine.csv"])
 
 
 @pytest.mark.parametrize(
@@ -207,7 +208,7 @@ def test_an_earlier_evaluation_is_kept_and_each_says_what_it_scored(tiny, tmp_pa
 
 
 def test_two_evaluations_at_once_lose_nothing(tmp_path):
-    outputs = [Output(f"{tmp_path}/e.json", []) for _ in range(2)]
+    outputs = [Output(f"{tmp_path}/e.json") for _ in range(2)]
     for i, output in enumerate(outputs):
         output.write({"set": {"pass@1": i}}, {"set": [{"model": i}]})
     assert (log(tmp_path, "e.1.responses"), log(tmp_path, "e.responses")) == ([{"model": 0}], [{"model": 1}])

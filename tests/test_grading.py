@@ -12,6 +12,7 @@ import eval as evaluation
 import train
 from engine.chat import Problem, Prompt
 from harness import custom_rewards as reward_calls
+from harness import signals
 from harness.custom_rewards import RewardError
 from harness.grading import Grader
 from rollout import Answer, Group
@@ -212,13 +213,13 @@ def test_a_failing_reward_is_named_and_loses_no_step(tiny, tmp_path, file, monke
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
         patch.setenv("FAULT", fault)
         patch.setattr(reward_calls, "SLOW_SECONDS", 0.05)
-        patch.setattr(reward_calls, "_REPEAT_SECONDS", 0.1)
+        patch.setattr(signals, "_REPEAT_SECONDS", 0.1)
         train.main(argv)
     output = capsys.readouterr()
     if line := {"raise": "a line of mine", "exit": "sys.exit(0)"}.get(fault):
         assert f'File "{file}"' in exit.value.code and line in exit.value.code and "grading.py" not in exit.value.code
     else:
-        assert exit.value.code == 143 and "a signal stopped" in output.out
+        assert exit.value.code == 143 and "step 2 is saved" in output.out
         assert fault == "swallow" or ":fragile has been running" in output.err
     assert [path.name for path in (out / "checkpoints").glob("step-*")] == ["step-000002"]
     train.main(argv)
@@ -227,19 +228,18 @@ def test_a_failing_reward_is_named_and_loses_no_step(tiny, tmp_path, file, monke
 
 def test_no_reward_starts_once_the_run_must_stop(file):
     grader = Grader(f"{file}:forgot")
-    grader.interrupt()
     grader._functions[0] = grader._functions[0]._replace(call=lambda *_: pytest.fail("the reward was called"))
-    with pytest.raises(RewardError, match="a signal stopped"):
+    with pytest.raises(SystemExit, match="143"), signals.stop_requests():
+        signal.raise_signal(signal.SIGTERM)
         graded(grader, ["a"])
 
 
-def test_ctrl_c_outside_training_gets_through_a_bare_except(file):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            graded(f"{file}:deaf", ["a"])
-    finally:
-        signal.signal(signal.SIGINT, before)
+def test_ctrl_c_in_eval_gets_through_a_bare_except(tmp_path, file):
+    row = dict(data="d", problem=0, question="q?", gold="7", response="7", tokens=1, finished=True)
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    with pytest.raises(SystemExit, match="130"):
+        evaluation.main([f"--rescore={tmp_path}/a.jsonl", f"--reward={file}:deaf"])
+    assert not (tmp_path / "a.rescored.json").exists()
 
 
 def test_a_failure_in_an_evaluation_saves_its_step(tiny, tmp_path, file, monkeypatch):

@@ -73,14 +73,14 @@ def best_of(out):
 
 
 @pytest.mark.parametrize("again, expected", [(0.2, (3, 0.3)), (0.4, (1, 0.4))])
-def test_the_best_step_is_scored_again_when_the_sampling_changes(tiny, tmp_path, scripted, capsys, again, expected):
+def test_the_best_step_is_scored_again_when_the_sampling_changes(tiny, tmp_path, scripted, again, expected):
     scores, seen = scripted
     scores |= {0.6: [0.1, 0.9, 0.5], 1.0: [None, again, None, 0.3, 0.1]}
     train.main(flags(tiny, tmp_path, **BEST | dict(max_steps=2)))
     for steps in (3, 4):
         train.main(flags(tiny, tmp_path, **BEST | dict(max_steps=steps, eval_temperature=1.0)))
     assert [step for step, _ in seen] == [0, 1, 2, 1, 3, 4] and torch.equal(seen[1][1], seen[3][1])
-    assert best_of(tmp_path) == expected and "higher score" not in capsys.readouterr().out
+    assert best_of(tmp_path) == expected
 
 
 @pytest.mark.parametrize("lost", [False, True])
