@@ -8,9 +8,12 @@
 A seed gives every arm the same problems and random numbers, so differences are paired. Repeating a command resumes.
 """
 
+import glob
+import json
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,12 +22,13 @@ import configurator
 import train
 from configurator import InputError, Settings
 from harness import plots
-from harness.arms import Arms, StoredRun, find_runs, group_into_arms, report_what_differs
+from harness.code import changed_files
 from harness.differences import compare_evaluations
 from harness.evaluation import aligned, grader_of
-from harness.files import read_object, write_json
+from harness.files import read_log, read_object, write_json
 from harness.intervals import format_interval, interval, paired
 from harness.launch import train_all
+from harness.settings import LOGGING, SCHEDULE, SPEED_ONLY, with_defaults
 
 arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
 common: str = ""  # presets and flags of train.py for every arm
@@ -36,6 +40,41 @@ evals: str = ""  # two files of eval.py, or two run folders: compare these probl
 baseline: str = ""  # the arm that the others are paired with; by default the first given, or else the plainest
 metric: str = ""  # a name in metrics.jsonl; by default every evaluation's pass@1, or else the reward
 out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the plots
+
+_NO_EFFECT = (*SPEED_ONLY, *LOGGING, "change_lr", "change_code", "max_steps")  # a longer run takes the same first steps
+# A run's own book-keeping in config.json, beside each entry whose value is a list or a dict.
+_RECORDS = ("format", "version", "run_id", "marks", "working_dir", "code_copy", "reward_crc32", "own_head")
+
+
+class StoredRun:
+    def __init__(self, folder: Path) -> None:
+        stored = with_defaults(json.loads((folder / "config.json").read_bytes()))
+        self.folder = folder
+        self.arm_folder = folder.parent if re.fullmatch(r"seed\d+", folder.name) else None  # as grpo, of grpo/seed0
+        self.seed = stored["seed"]
+        self.log = read_log(folder / "metrics.jsonl")
+
+        self.config = {}  # the entries that can tell arms apart
+        for name, value in stored.items():
+            if name not in (*_RECORDS, "seed", "out_dir") and not isinstance(value, list | dict):
+                self.config[name] = value
+        # Two runs that end with the same learning rate, or the same code, may have come to it in different ways.
+        changes = stored.get("changes", [])
+        self.config["changes"] = [change for change in changes if change["setting"] in SCHEDULE]
+        self.code_changes = [change for change in changes if change["setting"] == "code"]
+
+        self.version = stored.get("version")  # runs of two versions have checksums of two kinds
+        without_version = stored.get("source_crc32", {}) | {"--reward's file": stored.get("reward_crc32", 0)}
+        self.code = stored.get("code", without_version)  # each file's checksum
+
+    def flags(self, names: Iterable[str]) -> str:
+        return " ".join(f"--{name}={self.config[name]}" for name in names)
+
+
+_Arms = dict[str, list[StoredRun]]
+
+
+# The runs to report on
 
 
 def _parse_arms() -> dict[str, list[str]]:
@@ -73,12 +112,98 @@ def _train_arms() -> list[StoredRun]:
     return [StoredRun(folder) for folder in dict.fromkeys(folders)]
 
 
-def _existing_runs() -> list[StoredRun]:
-    found = []
-    for pattern in map(str.strip, runs.split(",")):
-        earlier_arms = [arm for result in _own_results(Path(pattern)).values() for arm in result["by_arm_and_seed"]]
-        found += find_runs(pattern, earlier_arms)
-    return found
+def _find_runs(pattern: str) -> list[StoredRun]:
+    """The runs in a folder or a glob. The arms of an earlier report come first, then those with less BiCC and RCC."""
+    matches = [pattern] if Path(pattern).is_dir() else sorted(glob.glob(pattern))
+    found = [StoredRun(folder) for match in matches for folder in _runs_in(Path(match))]
+    if not found:
+        raise InputError(f"--runs: {pattern} is not a run folder with a metrics.jsonl, or a folder of arms")
+    earlier = [arm for result in _own_results(Path(pattern)).values() for arm in result["by_arm_and_seed"]]
+
+    def position(run: StoredRun) -> tuple[int, int]:
+        arm = run.folder.parent.name
+        in_report = earlier.index(arm) if arm in earlier else len(earlier)
+        return in_report, run.config["bicc"] + run.config["rcc"]
+
+    return sorted(found, key=position)
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """The folder itself, or the seeds of an arm, or those of all arms."""
+    for below in ("", "seed*/", "*/seed*/"):
+        if logs := sorted(folder.glob(f"{below}metrics.jsonl")):
+            return [log.parent.resolve() for log in logs]
+    return []
+
+
+# Which of them are seeds of one arm
+
+
+def group_into_arms(stored: Iterable[StoredRun]) -> _Arms:
+    """An arm's runs have the same code, and differ only in the seed and in settings of speed, memory and logging."""
+    distinct = list({run.folder.resolve(): run for run in stored}.values())
+    differing = _differing_settings(distinct)
+    groups = []
+    for group in _split_by(distinct, [name for name in differing if name not in _NO_EFFECT]):
+        if _repeats_a_seed(group):  # then the speed settings are what is being compared
+            groups += _split_by(group, differing)
+        else:
+            groups.append(group)
+
+    by_arm: _Arms = {}
+    for group in groups:
+        name = (group[0].arm_folder or group[0].folder).name
+        if name in by_arm:
+            name = str(group[0].folder)
+        by_arm[name] = []
+        for run in group:
+            if _repeats_a_seed([*by_arm[name], run]):
+                by_arm[str(run.folder)] = [run]
+            else:
+                by_arm[name].append(run)
+    return by_arm
+
+
+def _differing_settings(stored: Collection[StoredRun]) -> list[str]:
+    """Among those that all the runs have stored, since older runs lack some."""
+    shared = set.intersection(*[set(run.config) for run in stored])
+    return [name for name in sorted(shared) if len({repr(run.config[name]) for run in stored}) > 1]
+
+
+def _split_by(stored: Iterable[StoredRun], names: list[str]) -> list[list[StoredRun]]:
+    groups = defaultdict(list)
+    for run in stored:
+        code = tuple(sorted(run.code.values()))  # a file that only has another name is the same code
+        earlier_code = tuple((change["after_step"], change["from"]) for change in run.code_changes)
+        groups[run.arm_folder, run.flags(names), code, earlier_code].append(run)
+    return list(groups.values())
+
+
+def _repeats_a_seed(stored: list[StoredRun]) -> bool:
+    return len({run.seed for run in stored}) < len(stored)
+
+
+def _report_what_differs(by_arm: _Arms) -> None:
+    """The first arm is the baseline."""
+    one_of_each = {arm: stored[0] for arm, stored in by_arm.items()}
+    if differing := _differing_settings(one_of_each.values()):
+        print("\nthe settings that differ")
+        for arm, run in one_of_each.items():
+            print(f"  {arm}: {run.flags(differing)}")
+
+    first, first_run = next(iter(one_of_each.items()))
+    for arm, run in one_of_each.items():
+        if run.version != first_run.version:
+            print(f"{arm} ran under another version of bicc-rcc than {first}")
+        elif files := changed_files(first_run.code, run.code):
+            print(f"{arm} has other code than {first}, in {', '.join(files)}")
+        for change in run.code_changes:
+            print(f"{arm} changed its code after step {change['after_step']}, in {', '.join(change['files'])}")
+        if within_arm := _differing_settings(by_arm[arm]):
+            print(f"note: the seeds of {arm} are pooled, though they differ in {', '.join(within_arm)}")
+
+
+# The report
 
 
 def _report(stored: list[StoredRun]) -> None:
@@ -87,7 +212,7 @@ def _report(stored: list[StoredRun]) -> None:
         if baseline not in by_arm:
             raise InputError(f"--baseline must be one of the arms {', '.join(by_arm)}, not {baseline!r}")
         by_arm = {baseline: by_arm[baseline]} | by_arm
-    report_what_differs(by_arm, print)
+    _report_what_differs(by_arm)
     Path(out_dir).mkdir(parents=True, exist_ok=True)
 
     first_log = next(iter(by_arm.values()))[0].log
@@ -106,7 +231,7 @@ def _report(stored: list[StoredRun]) -> None:
     print(f"\nwritten to {out_dir}")
 
 
-def _report_metric(by_arm: Arms, key: str) -> dict[str, object]:
+def _report_metric(by_arm: _Arms, key: str) -> dict[str, object]:
     """Print one metric's table, draw its plot, and return its entry in results.json."""
     curves = {arm: curve([run.log for run in seed_runs], key) for arm, seed_runs in by_arm.items()}
     shared_steps = set.intersection(*[{step for step, *_ in points} for points in curves.values()])
@@ -193,7 +318,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             compare_evaluations(first, second, Path(out_dir, "gained_and_lost.html"), print)
         else:
             plots.require_matplotlib()
-            _report(_existing_runs() if runs else _train_arms())
+            if runs:
+                _report([run for pattern in runs.split(",") for run in _find_runs(pattern.strip())])
+            else:
+                _report(_train_arms())
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ _Config = dict[str, Any]  # the config.json of the run that --model is from. For
 
 
 def _score(settings: Settings, run: _Config, step: int | None, own_sets: bool, ranks: Ranks) -> None:
-    grader = Grader.from_settings(settings, ranks.say)
+    grader = Grader.from_settings(settings)
     if run:
         _note_differences(run, settings, ranks.say)
         _prepare_reward(grader, run, step)
@@ -229,9 +229,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with short_errors(InputError, OSError, MemoryError, RewardError):
         chosen = configurator.parse(globals(), argv)
         run, step = _find_run(Path(os.path.abspath(chosen.get("model", model))))
-        own_sets = False
+        own_sets = chosen.get("as_trained", False) and "data" not in chosen
         if chosen.get("as_trained"):
-            own_sets = "data" not in chosen
             chosen = _trained_flags(run, chosen) | chosen
         with configurator.applied(globals(), _implied_by(chosen) | chosen) as settings:
             _check(settings, own_sets)

@@ -82,15 +82,11 @@ class Grader:
         self._warned: set[str] = set()  # the warnings that have been given
 
     @classmethod
-    def from_settings(cls, settings: Settings, report: Report = print) -> "Grader":
-        """The grader of train.py's or eval.py's settings. `report` is warned of a reward that --stop may defeat."""
+    def from_settings(cls, settings: Settings) -> "Grader":
+        """The grader of train.py's or eval.py's settings."""
         grader = cls(settings.reward, settings.strict, settings.scored_by)
         if not settings.keep_stop:
             grader.hidden_stops = stop_strings(settings.stop)
-        for stop in grader.hidden_stops:
-            for file in grader.files:
-                if stop.strip() and stop.strip().encode() in file.read_bytes():
-                    report(f"warning: {file} mentions {stop!r}, but rewards see that only with --keep_stop=true")
         return grader
 
     def grade(self, groups: Sequence[Group]) -> list[Values]:

@@ -47,7 +47,7 @@ class _Training(NamedTuple):
 
 def load_sets(settings: Settings, report: Report, stored: dict[str, Any] | None = None) -> Sets:
     """`stored` is the config.json of a run that goes on. Such a run keeps the problems that it began with."""
-    grader = Grader.from_settings(settings, report)
+    grader = Grader.from_settings(settings)
     stored = stored or {}
     record = stored.get("data_record", {})
     commits = recorded_commits(stored)

@@ -5,8 +5,9 @@ import os
 import re
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from configurator import InputError
 from harness.files import atomic, read_log
@@ -20,7 +21,7 @@ _WANDB_COLUMNS = ["step", "prompt", "gold", "text", "reward", "right", "advantag
 _Row = dict[str, Any]  # a line of metrics.jsonl or of samples.jsonl
 
 
-class Trackers:
+class Trackers(AbstractContextManager["Trackers"]):
     """Made on rank 0 from the run's config.json, once the logs have been cut back to the steps before `first_step`."""
 
     def __init__(self, folder: Path, config: dict[str, Any], first_step: int) -> None:
@@ -29,9 +30,6 @@ class Trackers:
         self._next_drawing = time.monotonic() + _FIRST_DRAWING_SECONDS / _DRAWING_SHARE
         self._board = _Board(folder, first_step) if config["tensorboard"] else None
         self._wandb = _start_wandb(folder, config) if config["wandb_project"] else None
-
-    def __enter__(self) -> Self:
-        return self
 
     def log(self, metrics: _Row, samples: Sequence[_Row] = ()) -> None:
         """Call this after metrics.jsonl has received a step's metrics, or an evaluation's scores."""

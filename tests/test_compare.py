@@ -10,7 +10,7 @@ import pytest
 from tiny import ROOT, flags, log
 
 import compare
-from harness.arms import StoredRun, group_into_arms
+from compare import StoredRun, group_into_arms
 from harness.differences import shares
 from harness.files import read_log
 from harness.intervals import paired_difference, t_quantile
