@@ -28,8 +28,8 @@ from harness.grading import Grader, has_text_prompts
 from harness.origin import Origin
 from harness.prompts import benchmark_prompts
 from harness.responses import Output, Record, Responses, problem_of, read_responses
-from harness.settings import MARK, MAX_EVAL_SAMPLES, run_settings
-from harness.signals import stop_requests
+from harness.settings import MARK, MAX_EVAL_SAMPLES, run_settings, train_defaults
+from harness.signals import Stopped, stop_requests
 from pretrained.loading import export_model, speed_up
 from rollout import MORE_ROOM, sampling_from
 
@@ -82,14 +82,16 @@ def _score(settings: Settings, run: _Config, step: int | None, own_sets: bool, r
     responses: Responses = {}
     for name, records in sampled:
         responses[name] = records
-        with stop_requests():
+        with stop_requests() as signals:
             if grader.is_custom:
                 _settle_format(grader, records)
                 if not rescore:  # if the reward fails or hangs, --rescore can finish the work
                     ranks.first(lambda: output.write(scores, responses))
             evaluation.grade_set(name, records, grader, settings, ranks)
-        scores[name] = evaluation.described_scores(records)
-        ranks.first(lambda: output.write(scores, responses))  # after each set, so that a late failure loses little
+            scores[name] = evaluation.described_scores(records)
+            ranks.first(lambda: output.write(scores, responses))  # after each set, so that a late failure loses little
+            if signals:
+                raise Stopped
 
     ranks.say(evaluation.score_table(scores))
     if mostly_truncated := [name for name in scores if scores[name]["cut"] > 0.5]:
@@ -120,7 +122,8 @@ def _sample(
     longest = max(len(prompt.ids) for part in prompts.values() for prompt in part)
     decoder = origin.load(ranks.device, longest + max_new_tokens, trainable=False, dtype=dtype)
     speed_up(decoder, compile=compile, kernels=kernels)
-    sampling = sampling_from(chat, settings, top_p)
+    training = run if as_trained else train_defaults()  # a fork's sampler may read a flag that only train.py has
+    sampling = sampling_from(chat, Settings(**training | vars(settings)), top_p)
     for name in prompts:
         records = evaluation.sample_set(decoder, chat, name, prompts[name], sampling, settings, ranks)
         for record in records:

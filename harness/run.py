@@ -77,8 +77,10 @@ class Run(ExitStack):
         scoring = [start.config[name] for name in (*EVALUATION, resume.DESCRIPTION, "code_copy")]
         self.scored_with = value_checksum(scoring)  # of all that a score depends on, but for the weights
         if settings.validation and not start.finished:
-            with stop_requests():
+            with stop_requests() as signals:
                 self._review_best()
+                if signals:
+                    raise Stopped
 
     def load_models(self, with_reference: bool) -> tuple[Model, Model | None]:
         """The model to train and, if asked for, a frozen copy of it."""

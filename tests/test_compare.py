@@ -1,18 +1,15 @@
 import json
 import shlex
-import subprocess
-import sys
-import time
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from tiny import ROOT, flags, log
+from tiny import flags, log
 
 import compare
 from compare import StoredRun, group_into_arms
+from harness import launch
 from harness.differences import shares
-from harness.files import read_log
 from harness.intervals import paired_difference, t_quantile
 
 
@@ -116,24 +113,39 @@ def test_arms_train_on_the_same_problems_and_one_run_gets_a_dashboard(tiny, tmp_
     assert (tmp_path / "dashboard.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_after_a_failed_run_no_other_starts(tmp_path):
-    words = [f"--common=--data={tmp_path}/absent.csv", "--arms=a:", "--seeds=0,1,2", "--jobs=2"]
+def launch_in_place_of_train(tmp_path, monkeypatch, source):
+    """Three seeds, two at a time, of a script that starts much sooner than train.py."""
+    (tmp_path / "stand_in.py").write_text(source)
+    monkeypatch.setattr(launch, "_TRAIN", tmp_path / "stand_in.py")
+    compare.main(["--arms=a:", "--seeds=0,1,2", "--jobs=2", f"--out_dir={tmp_path}"])
+
+
+def test_after_a_failed_run_no_other_starts(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="seed[01] ended with exit code 1"):
-        compare.main([*words, f"--out_dir={tmp_path}"])
+        launch_in_place_of_train(tmp_path, monkeypatch, "raise SystemExit('no such data')")
     assert not (tmp_path / "a/seed2").exists()
-    assert "absent.csv" in (tmp_path / "a/seed0/output.txt").read_text()
+    assert "no such data" in (tmp_path / "a/seed0/output.txt").read_text()
 
 
-def test_sigterm_saves_every_running_arm(tiny, tmp_path):
-    common = shlex.join(flags(tiny, "unused", max_steps=10**6, save_every=0))
-    words = [f"--common={common}", "--arms=a:", "--seeds=0,1,2", "--jobs=2", f"--out_dir={tmp_path}"]
-    folders = [tmp_path / "a" / name for name in ("seed0", "seed1")]
-    with subprocess.Popen([sys.executable, ROOT / "compare.py", *words], stderr=subprocess.PIPE, text=True) as parent:
-        while parent.poll() is None and not all(read_log(folder / "metrics.jsonl") for folder in folders):
-            time.sleep(0.2)
-        parent.terminate()
-        assert "repeating the command resumes" in parent.stderr.read()
-    assert all(any(folder.glob("checkpoints/step-*")) for folder in folders) and not (tmp_path / "a/seed2").exists()
+SAVES_ON_SIGTERM = """
+import os, pathlib, signal, sys, time
+out = pathlib.Path(sys.argv[-1].removeprefix("--out_dir="))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+(out / "started").touch()
+if out.name == "seed1":
+    while not (out.parent / "seed0/started").exists():
+        time.sleep(0.01)
+    os.kill(os.getppid(), signal.SIGTERM)
+if signal.sigtimedwait([signal.SIGTERM], 60):
+    time.sleep(0.2)
+    (out / "saved").touch()
+"""
+
+
+def test_sigterm_reaches_every_running_arm_and_waits_for_it_to_save(tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="repeating the command resumes"):
+        launch_in_place_of_train(tmp_path, monkeypatch, SAVES_ON_SIGTERM)
+    assert {path.name: (path / "saved").exists() for path in tmp_path.glob("a/*")} == {"seed0": True, "seed1": True}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+import signal
 from statistics import fmean
 
 import pytest
@@ -147,6 +148,26 @@ def test_a_run_is_scored_on_the_commit_that_it_read(tmp_path, hub):  # noqa: F81
     model, as_trained = stored_run(tmp_path, eval_data="hf://me/sums/a.csv", reward="", data_record=record)
     assert scored(tmp_path, model, as_trained)[0]["gold"] == "1"
     assert scored(tmp_path, model, "--data=hf://me/sums/a.csv", "--max_new_tokens=2")[0]["gold"] == "2"
+
+
+def test_a_forks_sampler_can_read_a_flag_of_train_py(tiny, tmp_path, monkeypatch):
+    seen = []
+    plain, defaults = evaluation.sampling_from, evaluation.train_defaults()
+    monkeypatch.setattr(evaluation, "train_defaults", lambda: defaults | {"waits": 1})
+    monkeypatch.setattr(evaluation, "sampling_from", lambda *args: seen.append(args[1]) or plain(*args))
+    argv = ["--data=arithmetic", "--limit=1", "--max_new_tokens=2", "--reward="]
+    scored(tmp_path, f"--model={tiny}", *argv)
+    scored(tmp_path, *stored_run(tmp_path, waits=3), *argv)
+    assert [(settings.waits, settings.max_new_tokens) for settings in seen] == [(1, 2), (3, 2)]
+
+
+def test_a_signal_while_a_set_is_graded_saves_it_and_starts_no_other(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(reward, "extract_answer", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        scored(
+            tmp_path, f"--model={tiny}", "--data=arithmetic,arithmetic-validation", "--limit=1", "--max_new_tokens=2"
+        )
+    assert list(json.loads((tmp_path / "e.json").read_text())) == ["arithmetic"]
 
 
 def test_keep_stop_shows_a_reward_the_stop_string(tiny, tmp_path):

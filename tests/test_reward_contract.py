@@ -182,7 +182,7 @@ async def f(response, problem): return await asyncio.to_thread(stuck)
 """
     (tmp_path / "stuck.py").write_text(source)
     done = run("train.py", *flags(tiny, tmp_path / "out", reward=f"{tmp_path}/stuck.py:f"), check=False)
-    assert done.returncode == 128 + signal.SIGTERM and "a signal stopped" in done.stdout
+    assert done.returncode == 128 + signal.SIGTERM and "saving and stopping" in done.stderr
     assert "Traceback" not in done.stderr
 
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from tiny import flags, log, settings
+from tiny import flags, log
 
 import eval as evaluation
 import train
 from engine.chat import Chat, Problem, Prompt
-from harness.grading import FIRST_STEPS, ConstantRewards, Grader
+from harness.grading import Grader, warn_of_constants
 from rollout import Answer, Group
 
 REWARDS = """
@@ -19,6 +19,8 @@ def size(response, problem): return {"reward": len(response), "tagged": "</answe
 def upper(completions, **_): return [c[0]["content"].isupper() for c in completions]
 def never(completions, **_): return [None] * len(completions)
 
+def at_3(completions, trainer_state, **_): return [trainer_state.global_step == 2] * len(completions)
+def at_6(completions, trainer_state, **_): return [trainer_state.global_step == 5] * len(completions)
 def is_text(completions, **_): return [isinstance(c, str) and "<|" not in c for c in completions]
 def stopped(response, problem): return response.endswith(tuple("aeiouAEIOU0123456789"))
 """
@@ -30,8 +32,8 @@ def file(tmp_path):
     return tmp_path / "r.py"
 
 
-def said_by_ranks(spec, texts_of_ranks, act):
-    """What each rank says, with a thread for each, after `act` has been given its watcher and its scores."""
+def said_by_ranks(spec, texts_of_ranks):
+    """What each rank says, with a thread for each."""
     barrier, slots = threading.Barrier(len(texts_of_ranks), timeout=30), [None] * len(texts_of_ranks)
     graders = [Grader(spec) for _ in texts_of_ranks]
 
@@ -46,7 +48,7 @@ def said_by_ranks(spec, texts_of_ranks, act):
         said = []
         answers = [Answer([], [], truncated=False, text=text, plain_text=text) for text in texts_of_ranks[rank]]
         scores = graders[rank].grade([Group(Prompt(Problem("q?", "7"), [], 0, 0), answers)])
-        act(ConstantRewards(graders[rank], SimpleNamespace(gather=gather, say=said.append)), scores)
+        warn_of_constants(graders[rank], scores, "to amc", SimpleNamespace(gather=gather, say=said.append))
         return said
 
     with ThreadPoolExecutor(len(texts_of_ranks)) as pool:
@@ -55,40 +57,20 @@ def said_by_ranks(spec, texts_of_ranks, act):
     return first
 
 
-def evaluate(watcher, scores):
-    watcher.add(scores)
-    watcher.after_evaluation("amc")
-
-
 def test_a_function_or_part_is_constant_only_if_it_is_so_over_all_ranks(file):
-    said = said_by_ranks(f"{file}:size,{file}:upper,{file}:never", [["A", "B"], [], ["CC"]], evaluate)
+    said = said_by_ranks(f"{file}:size,{file}:upper,{file}:never", [["A", "B"], [], ["CC"]])
     assert [warning.removeprefix("warning: --reward: ").partition(". ")[0] for warning in said] == [
         "never was constant, None for all 3 answers to amc",
         "size['tagged'] was constant, 0 for all 3 answers to amc",
         "upper was constant, 1 for all 3 answers to amc",
     ]
-    assert said_by_ranks("", [["A"], ["B"]], evaluate) == []
+    assert said_by_ranks("", [["A"], ["B"]]) == []
 
 
-@pytest.mark.parametrize(
-    "steps, last, varies_at, warnings",
-    [(FIRST_STEPS - 1, False, None, 0), (2, True, None, 1), (9, True, None, 1), (9, True, 2, 0), (9, True, 7, 1)],
-)
-def test_training_warns_once_after_its_first_steps(file, steps, last, varies_at, warnings):
-    def run(watcher, scores):
-        for step in range(1, steps + 1):
-            watcher.add(scores if step == varies_at else scores[:1])
-            watcher.after_step(last and step == steps)
-
-    assert len(said_by_ranks(f"{file}:upper", [["a", "B"]], run)) == warnings
-
-
-def test_a_stop_string_that_the_reward_looks_for_is_named_at_the_start(file):
-    said = []
-    for keep_stop in (True, False):
-        chosen = settings(reward=f"{file}:size", stop="</answer>||Question:", keep_stop=keep_stop)
-        Grader.from_settings(chosen, said.append)
-    assert len(said) == 1 and "'</answer>'" in said[0] and "--keep_stop" in said[0]
+def test_training_warns_once_after_its_first_five_steps(tiny, tmp_path, file, capsys):
+    train.main(flags(tiny, tmp_path / "out", reward=f"{file}:at_3,{file}:at_6", max_steps=6, max_new_tokens=2))
+    (warning,) = (line for line in capsys.readouterr().out.splitlines() if "was constant" in line)
+    assert "at_6 was constant, 0 for all 80 answers of the first steps" in warning
 
 
 def test_the_stop_string_is_hidden_with_a_warning_or_kept(tiny, tmp_path, file, capsys):

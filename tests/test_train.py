@@ -130,7 +130,7 @@ def test_dapo_draws_another_problem_for_each_group_that_is_not_mixed(tiny, tmp_p
         (dict(rcc_against="old", variance_every=1), "needs --rcc_against=ref"),
         (dict(data="absent.jsonl"), "absent.jsonl: no such file"),
         (dict(eval_data="gsm8"), "gsm8k"),
-        (dict(model="/absent/folder"), "neither a folder nor a hub id"),
+        (dict(model="/absent/folder"), "is no folder"),
         (dict(model=ROOT / "tests"), "has no config.json"),
         (dict(max_new_tokens=9000), "max_position_embeddings"),
         (dict(max_prompt_tokens=3), "--max_prompt_tokens"),
