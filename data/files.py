@@ -16,11 +16,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from configurator import InputError
-from pretrained.hub import commit_of, hub_errors, split_revision
+from pretrained.hub import hub_errors, split_revision
 
 _Rows = Iterator[tuple[int, dict[str, Any]]]
 
 MAX_CHARS = 100_000  # of one prompt or one answer
+HEADER_ADVICE = "A CSV or TSV file needs a header that names its columns, such as question and answer"
 _MAX_MB = {".jsonl": 500, ".ndjson": 500, ".json": 500, ".csv": 500, ".tsv": 500, ".parquet": 2000, ".arrow": 2000}
 _MAX_PARQUET_ROWS = 5_000_000
 _BLOCK_BYTES = 2**24
@@ -32,11 +33,11 @@ _HUB_FILE = re.compile(r"hf://(?:datasets/)?+(?P<repo>[^/@]+/[^/@]+(?:@(?:refs/(
 # In a folder: hidden files, and the metadata and caches of the `datasets` library.
 _NOT_ROWS = re.compile(r"(^|/)(\.|__|cache-\w+\.arrow$|(state|dataset_(infos?|dict))\.json$)")
 _SPLIT = re.compile(
-    r"(?<![a-z])((?P<train>train(ing)?)|(?P<test>test(ing|mini)?|(held|hold).?out)|(?P<dev>dev|e?val(id|u)?(ation)?))"
-    r"(s|set|data)?(?![a-z])"
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<test>test(?:ing|mini)?|(?:held|hold).?out)"
+    r"|(?P<dev>dev|e?val(?:id|u)?(?:ation)?))(?:s|set|data)?(?![a-z])"
 )
 _TURN = r"""\s*\{(\s*"(from|value|role|content)"\s*:\s*"(\\.|[^"\\])*+"\s*,?){2}\s*\}"""  # a chat message in JSON
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # JSON files joined with `cat` have a BOM in the middle
+_ROW_START = re.compile(r"[^\s,\ufeff]")  # JSON files joined with `cat` have a BOM in the middle
 
 # One item of a list that was written as text: a quoted string or a number.
 _ITEM = re.compile(
@@ -151,17 +152,10 @@ def _split_of(name: str) -> str:
     """The last split word in a path, or "". A test word in the file's own name, or a folder called test, overrules."""
     path = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()  # mathTest has the word test in it
     *folders, file = path.split("/")
-    if "test" in folders or "test" in _split_words(file):
+    if "test" in folders or any(word["test"] for word in _SPLIT.finditer(file)):
         return "test"
-    words = _split_words(path)
-    return words[-1] if words else ""
-
-
-def _split_words(text: str) -> list[str]:
-    kinds = []
-    for match in _SPLIT.finditer(text):
-        kinds += [kind for kind, word in match.groupdict().items() if word]
-    return kinds
+    splits = [str(word.lastgroup) for word in _SPLIT.finditer(path)]
+    return splits[-1] if splits else ""
 
 
 def _read_rows(spec: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources) -> _Rows:
@@ -187,13 +181,6 @@ def _read_rows(spec: str, header_names: Collection[str], report: Callable[[str],
     if suffix in (".csv", ".tsv"):
         return _table_rows(spec, text, header_names, report)
     return _json_rows(spec, _with_newlines(text))
-
-
-def header_advice(spec: str) -> str:
-    """The end of a message about a table whose columns were not found. It is "" for other formats."""
-    if _format(spec) not in (".csv", ".tsv"):
-        return ""
-    return ". If the file has no header, add a first line that names its columns, such as question and answer"
 
 
 def first_few(names: list[str], count: int = 6) -> str:
@@ -246,11 +233,9 @@ def _download(spec: str, commits: dict[str, str]) -> Path:
         offline = not isinstance(error, errors.HfHubHTTPError | ValueError)
     _check_size(spec, size)
     with hub_errors(spec):
-        path = Path(
-            hub.hf_hub_download(repo, filename, repo_type="dataset", revision=revision, local_files_only=offline)
-        )
-    commits[named] = commit_of(path)
-    return path
+        path = hub.hf_hub_download(repo, filename, repo_type="dataset", revision=revision, local_files_only=offline)
+    commits[named] = Path(path).parents[filename.count("/")].name  # the cache keeps a file in snapshots/COMMIT
+    return Path(path)
 
 
 def _decode(spec: str, raw: bytes) -> str:
@@ -272,7 +257,8 @@ def _json_rows(spec: str, text: str) -> _Rows:
     position = opening.end() if opening else 0
     line = 1
     counted = 0  # the position up to which `line` has counted line ends
-    while (position := _skip_separators(text, position)) < len(text):
+    while start := _ROW_START.search(text, position):
+        position = start.start()
         line += text.count("\n", counted, position)
         counted = position
         if in_list and text[position] == "]":
@@ -293,11 +279,6 @@ def _json_rows(spec: str, text: str) -> _Rows:
         yield line, row
     if in_list:
         raise InputError(f"{spec}:{line}: the list is not closed after this row; is the file cut short?")
-
-
-def _skip_separators(text: str, position: int) -> int:
-    separators = _BETWEEN_ROWS.match(text, position)
-    return separators.end() if separators else position
 
 
 def _find_header(spec: str, lines: list[str], names: Collection[str]) -> tuple[int, str]:
@@ -342,10 +323,8 @@ def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[
         elif cells == header:
             report(f"{spec}:{line}: skipped a repeat of the header")
         elif any(cells[width:]):
-            advice = "" if any(name.lower() in names for name in header) else header_advice(spec)
-            raise InputError(
-                f"{spec}:{line}: more cells than the header has; quote cells that hold {delimiter!r}{advice}"
-            )
+            advice = f"quote cells that hold {delimiter!r}. {HEADER_ADVICE}"
+            raise InputError(f"{spec}:{line}: more cells than the header has; {advice}")
         elif any(cells):
             pairs = itertools.zip_longest(header, cells, fillvalue="")
             yield line, {name: cell for name, cell in pairs if name}

@@ -67,10 +67,12 @@ def read_golds(column: str, cell: Any, for_verifier: bool, notes: list[str]) -> 
     gold = single_gold(column, cell, for_verifier)
     if not isinstance(cell, str) or cell.count(_BOX) < 2:
         return [gold]
-    if column != "solution" and gold.count(_BOX) > 1:
-        return [_from_boxes(gold, notes)]
-    if column == "solution" and for_verifier and gold and not same_gold(_first_box(cell), gold):
-        notes.append("solution(s) with boxes that differ read as the last box alone")
+    if column != "solution" and gold.count(_BOX) > 1:  # a worked solution is read like a response
+        gold = single_gold("", extract_answer(gold), for_verifier=True)
+    first_box = box_content(cell, cell.index(_BOX) + len("\\boxed")) or ""
+    if gold and _BOX not in gold and not same_gold(first_box, gold):
+        boxes = "the last box alone" if column == "solution" else "the last box, with any that are listed beside it"
+        notes.append(f"answer(s) with boxes that differ read as {boxes}")
     return [gold]
 
 
@@ -125,18 +127,6 @@ def _final_answer(text: str, is_solution: bool) -> str:
     if is_solution and (len(text) > _MAX_BARE_SOLUTION or "\n" in text):
         return ""
     return text
-
-
-def _from_boxes(text: str, notes: list[str]) -> str:
-    """A worked solution is read like a response: its last box, with any that are listed beside that one."""
-    gold = single_gold("", extract_answer(text), for_verifier=True)
-    if gold and not same_gold(_first_box(text), gold):
-        notes.append("answer(s) with boxes that differ read as the last box, with any that are listed beside it")
-    return gold
-
-
-def _first_box(text: str) -> str:
-    return box_content(text, text.index(_BOX) + len("\\boxed")) or ""
 
 
 def _from_list(column: str, cell: Any, notes: list[str]) -> list[str]:

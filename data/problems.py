@@ -1,22 +1,20 @@
 """Problems: from the rows of a file, from a named data set or from the built-in task, and the order to train on."""
 
-import difflib
 import functools
 import glob
 import hashlib
 import os
 import random
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 from urllib.parse import quote
 
 from configurator import InputError
-from data.files import Sources, first_few, header_advice, read_split
-from data.rows import MissingColumn, Reading, Row, RowReader, column_names, find_cell, with_instruction
+from data.files import HEADER_ADVICE, Sources, first_few, read_split
+from data.rows import Row, RowReader, find_cell, with_instruction
 from engine.chat import Problem
 from pretrained.hub import split_revision
 
@@ -53,13 +51,6 @@ _HELD_OUT_PRODUCTS = 78
 _HELD_OUT_SUMS = 122
 
 
-class _Entry(NamedTuple):
-    reading: Reading
-    row: Row
-    source: str  # such as "train.jsonl:17"
-    line: str  # as a report names it
-
-
 def load_problems(
     spec: str,
     split: Literal["train", "test"] = "train",
@@ -78,8 +69,6 @@ def load_problems(
 
     `report` hears of rows that are changed or left out. The last two arguments serve stored runs, and are internal.
     """
-    if re.search(r"[\ud800-\udfff]", instruction + question_template):
-        raise InputError("--instruction or --question_template holds half of a surrogate pair, so it is not valid text")
     parts = split_specs(spec) or [spec]
     mixed = len(parts) > 1
     sources = sources or Sources()
@@ -95,36 +84,33 @@ def load_problems(
             if question_template or raw_prompts:
                 report(f"{part}: --question_template and --raw_prompts do not apply to the built-in task")
             sources.read.append(part)
-            entries = _built_in_entries(part, split)
-        else:
-            if _is_named(part):
-                reader = replace(reader, question_column="", answer_column="", need_answer=True, flags_may_miss=True)
-            entries = _file_entries(part, split, reader, report, sources)
-        for entry in entries:
-            rows.add(entry._replace(line=entry.source) if mixed else entry, reader)
+            for problem in _built_in(part, split):
+                rows.add(problem, reader, notes=[])
+            continue
+        if _is_named(part):
+            reader = replace(reader, question_column="", answer_column="", need_answer=True, flags_may_miss=True)
+        label = dataset_name(part) if _is_named(part) else Path(part).name
+        header_names = {name.lower() for name in reader.question_names + reader.answer_names}
+        for line, row in read_split(_address(part, split), split, header_names, report, sources):
+            notes: list[str] = []
+            try:
+                problem = reader.read(row, f"{label}:{line}", notes)
+            except ValueError as error:
+                raise InputError(f"{part}:{line}: {error}") from None
+            rows.add(problem, reader, notes)
 
     # 2. Say what was merged, changed or left out.
-    kept = rows.kept()
+    kept = [problem for key, problem in rows.first.items() if key not in rows.conflicts]
+    notes = [f"{len(where):,} {what} ({first_few(where)})" for what, where in rows.noted.items()]
     if not kept:
-        cause = "; ".join(rows.notes()) or f"the file has no rows{header_advice(spec)}"
+        cause = "; ".join(notes) or f"the file has no rows. {HEADER_ADVICE}"
         raise InputError(f"{spec}: no problems: {cause}")
     for column in (question_column, answer_column):
-        if mixed and column and not any(find_cell(entry.row, (column,))[0] for entry in kept):
+        if mixed and column and not any(find_cell(problem.row, (column,))[0] for problem in kept):
             raise InputError(f"{spec}: none of these sets has the column {column!r}")
-    for note in rows.notes():
+    for note in notes:
         report(f"{spec}: {note}")
-    return [_problem(entry, instruction) for entry in kept]
-
-
-def _problem(entry: _Entry, instruction: str) -> Problem:
-    """A raw prompt gets no instruction, and neither does the built-in task, which has no rows."""
-    reading, row, source, _ = entry
-    question = reading.question
-    if row and not reading.frame:
-        question = with_instruction(question, reading.history, instruction)
-    return Problem(
-        question, reading.answer, row, reading.history, source, reading.frame, reading.alternatives, reading.cue
-    )
+    return [with_instruction(problem, instruction) for problem in kept]
 
 
 def split_specs(specs: str) -> list[str]:
@@ -174,30 +160,6 @@ def _is_named(spec: str) -> bool:
     return name in NAMED and not (revision and os.path.exists(spec))
 
 
-def _built_in_entries(spec: str, split: str) -> Iterator[_Entry]:
-    task, _, side = spec.partition("-")
-    side = side or split
-    history = SOLVED_EXAMPLES if task == "equations" else ()
-    for number, (question, answer) in enumerate(_arithmetic(side), 1):
-        yield _Entry(Reading(question, answer, history), {}, f"arithmetic-{side}:{number}", str(number))
-
-
-def _file_entries(
-    spec: str, split: str, reader: RowReader, report: Callable[[str], None], sources: Sources
-) -> Iterator[_Entry]:
-    file = _address(spec, split)
-    label = dataset_name(spec) if _is_named(spec) else Path(spec).name
-    header_names = {name.lower() for name in reader.question_names + reader.answer_names}
-    for line, row in read_split(file, split, header_names, report, sources):
-        try:
-            reading = reader.read(row)
-        except MissingColumn as error:
-            raise InputError(f"{spec}:{line}: {error}{header_advice(file)}") from None
-        except ValueError as error:
-            raise InputError(f"{spec}:{line}: {error}") from None
-        yield _Entry(reading, row, f"{label}:{line}", line)
-
-
 def _address(spec: str, split: str) -> str:
     """The path, the glob or the hf:// address that a set is read from."""
     if _is_named(spec):
@@ -208,70 +170,38 @@ def _address(spec: str, split: str) -> str:
         return f"hf://{repo}/{file.format(split=split)}"
     if Path(spec).suffix or "/" in spec or "*" in spec or os.path.exists(spec):
         return spec
-    names = [*_BUILT_IN, *NAMED]
-    similar = difflib.get_close_matches(spec.lower(), names, n=1)
-    hint = f" Did you mean {similar[0]}?" if similar else ""
-    raise InputError(f"unknown data set {spec!r}.{hint} Give a file, hf://owner/repo/file or: {', '.join(names)}")
+    names = ", ".join([*_BUILT_IN, *NAMED])
+    raise InputError(f"unknown data set {spec!r}. Give a file, hf://owner/repo/file or one of {names}")
 
 
 class _DistinctRows:
     """Takes rows one by one, and keeps account of every row that is changed or left out."""
 
     def __init__(self) -> None:
-        self._first: dict[_Key, _Entry] = {}
-        self._conflicts: dict[_Key, list[str]] = {}
-        self._noted: dict[str, list[str]] = defaultdict(list)  # what was done, and to which lines
-        self._blanks: list[str] = []
-        self._empty_column_advice = ""
+        self.first: dict[_Key, Problem] = {}
+        self.conflicts: set[_Key] = set()
+        self.noted: dict[str, list[str]] = defaultdict(list)  # what was done, and to which rows
 
-    def add(self, entry: _Entry, reader: RowReader) -> None:
-        reading = entry.reading
-        for note in dict.fromkeys(reading.notes):
-            self._noted[note].append(entry.line)
-        if not reading.question or (reader.need_answer and not reading.answer):
-            self._add_blank(entry, reader)
+    def add(self, problem: Problem, reader: RowReader, notes: list[str]) -> None:
+        for note in dict.fromkeys(notes):
+            self.noted[note].append(problem.source)
+        if not problem.question or (reader.need_answer and not problem.answer):
+            self.noted["row(s) with no question or no final answer left out"].append(problem.source)
             return
 
-        key = self._key(entry, by_whole_row=not reader.need_answer)
-        first = self._first.get(key)
-        if first is None:
-            self._first[key] = entry
-        elif reader.agree(first.reading, reading):
-            self._noted["duplicate row(s) merged"].append(entry.line)
+        around = repr((problem.history, problem.frame)) if problem.history or problem.frame else ""
+        key = (problem.question, around, "")
+        if not reader.need_answer and key in self.first and _content(problem.row) != _content(self.first[key].row):
+            key = (problem.question, around, repr(sorted(_content(problem.row).items())))
+        first = self.first.setdefault(key, problem)
+        if first is problem:
+            return
+        if reader.agree(first, problem):
+            self.noted["duplicate row(s) merged"].append(problem.source)
         else:
-            self._conflicts.setdefault(key, [first.line]).append(entry.line)
-
-    def _add_blank(self, entry: _Entry, reader: RowReader) -> None:
-        self._blanks.append(entry.line)
-        if entry.reading.question and not self._empty_column_advice:
-            column, _ = reader.answer_cell(entry.row)
-            self._empty_column_advice = (
-                f"; the column {column!r} gives no answer there, and --answer_column can name another "
-                f"among {column_names(entry.row)}"
-            )
-
-    def _key(self, entry: _Entry, by_whole_row: bool) -> _Key:
-        reading = entry.reading
-        around = repr((reading.history, reading.frame)) if reading.history or reading.frame else ""
-        key = (reading.question, around, "")
-        if by_whole_row and key in self._first:
-            content = _content(entry.row)
-            if content != _content(self._first[key].row):
-                return reading.question, around, repr(sorted(content.items()))
-        return key
-
-    def kept(self) -> list[_Entry]:
-        return [entry for key, entry in self._first.items() if key not in self._conflicts]
-
-    def notes(self) -> list[str]:
-        notes = [_note(len(lines), what, lines) for what, lines in self._noted.items()]
-        if self._conflicts:
-            lines = [line for group in self._conflicts.values() for line in group]
-            notes.append(_note(len(self._conflicts), "question(s) with conflicting answers left out", lines))
-        if self._blanks:
-            note = _note(len(self._blanks), "row(s) with no question or no final answer left out", self._blanks)
-            notes.append(note + self._empty_column_advice)
-        return notes
+            left_out = [problem.source] if key in self.conflicts else [first.source, problem.source]
+            self.noted["row(s) with one question and conflicting answers left out"] += left_out
+            self.conflicts.add(key)
 
 
 def _content(row: Row) -> Row:
@@ -282,21 +212,21 @@ def _content(row: Row) -> Row:
     return row
 
 
-def _note(count: int, what: str, lines: list[str]) -> str:
-    return f"{count:,} {what} (line {first_few(lines)})"
-
-
 # The built-in task
 
 
-def _arithmetic(side: str) -> list[tuple[str, str]]:
-    """The questions and golds of "train", "validation" or "test"."""
+def _built_in(spec: str, split: str) -> Iterator[Problem]:
+    task, _, side = spec.partition("-")
+    side = side or split
+    history = SOLVED_EXAMPLES if task == "equations" else ()
     products = [(a, "*", b) for a in range(2, 10) for b in range(a, 30)]
     sums = [(a, "+", b) for a in range(10, 60) for b in range(a + 1, 60)]
     sums = sorted(sums, key=_scramble)[:_SUM_PAIRS]
     operations = _sides(products, _HELD_OUT_PRODUCTS)[side] + _sides(sums, _HELD_OUT_SUMS)[side]
     operations.sort(key=lambda operation: _scramble([operation]))  # the list gives an order unrelated to the split's
-    return [(f"What is {a} {sign} {b}?", str(a * b if sign == "*" else a + b)) for a, sign, b in operations]
+    for number, (a, sign, b) in enumerate(operations, 1):
+        answer = a * b if sign == "*" else a + b
+        yield Problem(f"What is {a} {sign} {b}?", str(answer), history=history, source=f"arithmetic-{side}:{number}")
 
 
 def _sides(operations: list[_Operation], held_out: int) -> dict[str, list[_Operation]]:

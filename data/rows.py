@@ -3,14 +3,14 @@
 import functools
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
 from configurator import InputError
-from data.files import MAX_CHARS, is_missing, parse_list
+from data.files import HEADER_ADVICE, MAX_CHARS, is_missing, parse_list
 from data.golds import read_golds, restore_backslashes, same_gold, single_gold, without_wrapper
-from engine.chat import CONTROL_TOKEN
+from engine.chat import CONTROL_TOKEN, Problem
 
 # The usual columns, in order of preference. A dot reaches into a nested column, as in verl's schema. The last of each
 # is for a row of two turns, with a column for each turn.
@@ -49,23 +49,6 @@ _SEVERAL_WORDS = re.compile(r"[\s,;|]|[^\x00-\x7f]")  # a cell of one word is a 
 _FIELD = re.compile(r"(?P<newline>\\n(?![a-z]))|(?:\\[a-zA-Z]+|[_^])(?:\{+[^{}]*\}+)+|\{(?P<name>[^\W\d][\w .-]*)\}")
 
 
-class MissingColumn(InputError):
-    """A row has no column for its question, or none for its answer."""
-
-
-@dataclass(slots=True)
-class Reading:
-    """A Problem that has no instruction yet, and may still be merged or left out."""
-
-    question: str
-    answer: str
-    history: _Messages = ()
-    frame: tuple[str, str] | None = None
-    alternatives: tuple[str, ...] = ()
-    cue: str = ""
-    notes: list[str] = field(default_factory=list)  # what was done to the row, each worded to follow a count
-
-
 @dataclass
 class RowReader:
     """Reads the rows of one set, under the flags of the same names."""
@@ -87,14 +70,14 @@ class RowReader:
             return usual
         return (flag, *usual) if self.flags_may_miss else (flag,)
 
-    def read(self, row: Row) -> Reading:
-        notes: list[str] = []
+    def read(self, row: Row, source: str, notes: list[str]) -> Problem:
+        """The problem has no instruction yet. `notes` gets what was done to the row, each worded to follow a count."""
         template = self._template_for(row, notes)
 
         # 1. Find the question and the gold. A template without {question} needs no question column.
         prompt = template if template and "{question}" not in template else self._question_cell(row)
         question, history = _split_messages(prompt)
-        column, cell = self.answer_cell(row)
+        column, cell = self._answer_cell(row)
         answer, *alternatives = self.golds(column, cell, notes)
 
         # 2. Add the story and the options, unless the template lays them out. A list of messages is complete.
@@ -124,7 +107,9 @@ class RowReader:
         else:
             question, earlier = _without_template(question, notes)
             history += earlier
-        return Reading(question, answer, history, frame, tuple(alternatives), cue, notes)
+        if question and self.need_answer and not answer:
+            notes.append(f"row(s) have no answer in {column!r}; --answer_column can name another of {_columns(row)}")
+        return Problem(question, answer, row, history, source, frame, tuple(alternatives), cue)
 
     def _question_cell(self, row: Row) -> Any:
         name, value = find_cell(row, self.question_names)
@@ -132,7 +117,7 @@ class RowReader:
             raise _missing("question", self.question_names, row)
         return value
 
-    def answer_cell(self, row: Row) -> tuple[str, Any]:
+    def _answer_cell(self, row: Row) -> tuple[str, Any]:
         """The column's name and its value. A custom reward needs no such column, unless a flag names one."""
         name, value = find_cell(row, self.answer_names)
         if not name and (self.need_answer or self.answer_names == (self.answer_column,)):
@@ -142,7 +127,7 @@ class RowReader:
     def golds(self, column: str, cell: Any, notes: list[str]) -> list[str]:
         return read_golds(column, restore_backslashes(cell, notes), self.need_answer, notes)
 
-    def agree(self, first: Reading, second: Reading) -> bool:
+    def agree(self, first: Problem, second: Problem) -> bool:
         """Whether the golds of two rows with one question are the same answer."""
         if first.answer in second.alternatives or second.answer in first.alternatives:
             return True
@@ -160,9 +145,9 @@ class RowReader:
         self._golds_are_indices = is_index
 
 
-def _missing(what: str, names: tuple[str, ...], row: Row) -> MissingColumn:
+def _missing(what: str, names: tuple[str, ...], row: Row) -> InputError:
     cause = f"no column {names[0]!r}" if len(names) == 1 else f"no {what} column"
-    return MissingColumn(f"{cause} among {column_names(row)}; name one with --{what}_column")
+    return InputError(f"{cause} among {_columns(row)}; name one with --{what}_column. {HEADER_ADVICE}")
 
 
 # Columns
@@ -178,7 +163,7 @@ def find_cell(row: Row, names: tuple[str, ...]) -> tuple[str, Any]:
     return "", None
 
 
-def column_names(row: Row) -> str:
+def _columns(row: Row) -> str:
     """The row's columns, for a message."""
     return str(list(row))[:200]
 
@@ -320,14 +305,14 @@ def asks_format(text: str) -> bool:
     return bool(_ASKS_FORMAT.search(lower, max(0, start - len("format: the final "))))
 
 
-def with_instruction(question: str, history: _Messages, instruction: str) -> str:
-    """The question and then the instruction, unless the prompt already asks for a format."""
-    if not instruction or instruction in question or asks_format(question):
-        return question
-    for message in history:
-        if instruction in message["content"] or asks_format(message["content"]):
-            return question
-    return question + "\n\n" + instruction
+def with_instruction(problem: Problem, instruction: str) -> Problem:
+    """The instruction follows the question, unless the prompt already asks for a format."""
+    if not instruction or problem.frame or not problem.row:  # a raw prompt and the built-in task get none
+        return problem
+    texts = [problem.question, *(message["content"] for message in problem.history)]
+    if any(instruction in text or asks_format(text) for text in texts):
+        return problem
+    return Problem(**vars(problem) | {"question": problem.question + "\n\n" + instruction})  # quicker than replace
 
 
 # Stories and options
@@ -432,7 +417,7 @@ def _absent_column(template: str, row: Row) -> str:
 def _fill_template(template: str, row: Row, question: str) -> str:
     """This is not str.format, which would reach attributes and stumble over LaTeX's braces."""
     if absent := _absent_column(template, row):
-        raise InputError(f"--question_template names {absent!r}, which is not among {column_names(row)}")
+        raise InputError(f"--question_template names {absent!r}, which is not among {_columns(row)}")
 
     def fill(field: re.Match[str]) -> str:
         if field["newline"]:
@@ -465,21 +450,21 @@ class _SecondReader(RowReader):
             cell = without_wrapper(cell)
         return [single_gold(column, cell, self.need_answer)]
 
-    def agree(self, first: Reading, second: Reading) -> bool:
+    def agree(self, first: Problem, second: Problem) -> bool:
         return first.answer.lstrip("0") == second.answer.lstrip("0")
 
 
 class _FirstReader(_SecondReader):
     """It also takes the question column alone and as written, and parses no list that is text."""
 
-    def read(self, row: Row) -> Reading:
+    def read(self, row: Row, source: str, notes: list[str]) -> Problem:
         if self.question_template or self.raw_prompts:  # a run that has these flags did not begin with this reader
-            return super().read(row)
+            return super().read(row, source, notes)
         question, history = _split_messages(self._question_cell(row))
-        column, cell = self.answer_cell(row)
+        column, cell = self._answer_cell(row)
         if self.need_answer and isinstance(cell, list) and len(cell) == 1:
             cell = cell[0]
-        return Reading(question.strip(), single_gold(column, cell, self.need_answer), history)
+        return Problem(question.strip(), single_gold(column, cell, self.need_answer), row, history, source)
 
 
 READERS = (_FirstReader, _SecondReader, _ThirdReader, RowReader)  # a run stores an index into these

@@ -339,9 +339,10 @@ def load_set(
 ) -> list[Problem]:
     """`load_problems` under a script's settings."""
     flags = _reading_flags(settings)
+    for flag, value in flags.items():
+        if re.search(r"[\ud800-\udfff]", str(value)):
+            raise InputError(f"--{flag} holds half of a surrogate pair, so it is not valid text")
     system_prompt = flags.pop("system_prompt")
-    if re.search(r"[\ud800-\udfff]", system_prompt):
-        raise InputError("--system_prompt holds half of a surrogate pair, so it is not valid text")
     problems = load_problems(spec, split, report=report, sources=sources, reader_class=reader, **flags)
 
     name = ",".join(map(dataset_name, split_specs(spec)))

@@ -39,11 +39,6 @@ class _LateBar(tqdm):
         super().__init__(*args, **kwargs | {"delay": 2})
 
 
-def commit_of(path: Path) -> str:
-    """The commit of a downloaded file, which the cache keeps in KIND--OWNER--NAME/snapshots/COMMIT."""
-    return next(filter(None, map(snapshot_commit, path.parents)))
-
-
 def snapshot_commit(folder: Path) -> str | None:
     """The hub's commit that a downloaded folder holds, or None for any other folder."""
     is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith(("models--", "datasets--"))

@@ -139,11 +139,12 @@ def test_column_flags(load):
 def test_duplicates_conflicts_and_blanks_are_reported(load):
     pairs = [("a", "025"), ("b", 1), ("a", 25.0), ("b", 2), ("c", None), ("", 4), ("d", float("nan")), ("b", 1)]
     assert [p.source for p in load([{"question": q, "answer": a} for q, a in pairs])] == ["a.jsonl:1"]
-    assert [note.split("a.jsonl: ")[1] for note in load.notes] == [
-        "2 duplicate row(s) merged (line 3, 8)",
-        "1 question(s) with conflicting answers left out (line 2, 4)",
-        "3 row(s) with no question or no final answer left out (line 5, 6, 7); the column 'answer' gives no answer "
-        "there, and --answer_column can name another among ['question', 'answer']",
+    assert [note.partition("a.jsonl: ")[2] for note in load.notes] == [
+        "2 duplicate row(s) merged (a.jsonl:3, a.jsonl:8)",
+        "2 row(s) with one question and conflicting answers left out (a.jsonl:2, a.jsonl:4)",
+        "2 row(s) have no answer in 'answer'; --answer_column can name another of ['question', 'answer'] "
+        "(a.jsonl:5, a.jsonl:7)",
+        "3 row(s) with no question or no final answer left out (a.jsonl:5, a.jsonl:6, a.jsonl:7)",
     ]
 
 
@@ -176,7 +177,7 @@ def test_custom_rewards_need_no_answer_and_tell_rows_apart(load):
         ({"question": "a\ud83d", "answer": 1}, ":1: .*surrogates"),
         ({"question": "a" * 100_001, "answer": 1}, ":1: a prompt of 100,001 characters is over the limit"),
         ({"question": "a", "answer": "1" * 100_001}, ":1: an answer of 100,001 characters is over the limit"),
-        ({"question": "a", "solution": "No\nbox"}, r": no problems: 1 row\(s\) with no question or no final answer"),
+        ({"question": "a", "solution": "No\nbox"}, r": no problems: .*1 row\(s\) with no question or no final answer"),
     ],
 )
 def test_bad_rows_name_the_cause(load, row, message):
@@ -192,7 +193,7 @@ def test_a_doubtful_cell_matters_only_as_the_answer(load):
 
 def test_names():
     assert [dataset_name(spec) for spec in ("gsm8k", "x/dev.v2.csv", "hf://a/b/c/d.json")] == ["gsm8k", "dev.v2", "d"]
-    with pytest.raises(ValueError, match="Did you mean math500"):
+    with pytest.raises(ValueError, match="unknown data set 'MATH-500'.* math500"):
         load_problems("MATH-500")
     with pytest.raises(ValueError, match="hf://owner/repo/"):
         load_problems("openai/gsm8k")

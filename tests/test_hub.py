@@ -6,7 +6,7 @@ from test_data import jsonl, parquet, verl_row
 
 from data import load_problems
 from data.problems import dataset_name
-from pretrained.hub import commit_of, download_model
+from pretrained.hub import download_model, snapshot_commit
 
 # ruff: noqa: F811
 
@@ -20,7 +20,7 @@ def test_a_model_has_commits_and_may_be_gated(hub):
     second = hub.commit("me/model", {"config.json": b"2"})
     for name, commit, content in [("", second, "2"), ("@v1", first, "1"), (f"@{first}", first, "1")]:
         folder = download("me/model" + name)
-        assert (commit_of(folder / "config.json"), (folder / "config.json").read_text()) == (commit, content)
+        assert (snapshot_commit(folder), (folder / "config.json").read_text()) == (commit, content)
     with pytest.raises(ValueError, match="(?s)me/model@v2.*Revision Not Found"):
         download("me/model@v2")
     hub.commit("me/closed", {"config.json": b"3"})

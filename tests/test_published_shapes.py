@@ -42,7 +42,7 @@ def test_more_fault_files(name):
 
 def test_an_empty_answer_column_is_named_with_the_way_through():
     name = "answer-null-beside-label.jsonl"
-    with pytest.raises(ValueError, match="the column 'answer' gives no answer .*--answer_column .*'label'"):
+    with pytest.raises(ValueError, match="no answer in 'answer'.*--answer_column .*'label'"):
         load_problems(str(SECOND / name))
     assert pairs(load_problems(str(SECOND / name), instruction="", answer_column="label")) == second_expected(name)
 
@@ -50,7 +50,7 @@ def test_an_empty_answer_column_is_named_with_the_way_through():
 def test_a_table_with_no_header_is_told_to_get_one(load):
     table = (SECOND / "no-header.tsv").read_bytes()
     for name, content in [("a.tsv", table), ("a.csv", b"Why?,1"), ("a.csv", b"Why?,1\nOne, two?,3")]:
-        with pytest.raises(ValueError, match="If the file has no header, add a first line"):
+        with pytest.raises(ValueError, match="needs a header that names its columns"):
             load(content, name=name)
     assert pairs(load(b"question\tanswer\n" + table, name="a.tsv", instruction="")) == second_expected("no-header.tsv")
 
@@ -111,7 +111,7 @@ def test_commas_mix_sets(tmp_path, monkeypatch):
     problems = load_problems("a.jsonl, b.csv,arithmetic", question_column="task", instruction="!", report=notes.append)
     assert pairs(problems[:3]) == [("a\n\n!", "1"), ("both\n\n!", "2"), ("b\n\n!", "3")]
     assert problems[3:] == load_problems("arithmetic")
-    assert notes == ["a.jsonl, b.csv,arithmetic: 1 duplicate row(s) merged (line b.csv:2)"]
+    assert notes == ["a.jsonl, b.csv,arithmetic: 1 duplicate row(s) merged (b.csv:2)"]
     with pytest.raises(ValueError, match="none of these sets has the column 'tsak'"):
         load_problems("a.jsonl,arithmetic", question_column="tsak")
     with pytest.raises(OSError, match="^c.jsonl: no such file"):
@@ -261,7 +261,7 @@ def test_a_templated_prompt_is_unwrapped_or_kept_raw(load, before, after, system
     [problem] = load(rows)
     assert problem.question == f"Why?\n\n{INSTRUCTION}"
     assert problem.history == ({"role": "system", "content": "Hi."},) * system
-    assert "--raw_prompts" in load.notes[0] and "(line 1)" in load.notes[0]
+    assert "--raw_prompts" in load.notes[0] and "(a.jsonl:1)" in load.notes[0]
     [raw] = load(rows, raw_prompts=True)
     assert (raw.question, raw.history, raw.frame, load.notes) == ("Why?", (), (before, after), [])
 
@@ -285,7 +285,7 @@ def test_lone_surrogates_are_named(load):
     with pytest.raises(ValueError, match="a.jsonl:1: .*surrogate"):
         load([{"prompt": turns, "answer": 1}])
     with pytest.raises(ValueError, match="--instruction .*surrogate"):
-        load([{"prompt": "Why?", "answer": 1}], instruction="\udcff")
+        load_set("arithmetic", "train", settings(instruction="\udcff"), print)
 
 
 def write(folder, names):

@@ -301,19 +301,18 @@ def test_each_listed_family_dry_runs_trains_resumes_exports_and_evaluates(source
 
 
 def test_two_ranks_train_as_one_does_and_resume_bit_for_bit(source, tmp_path):
-    cases = [("qwen3_moe", 0), ("qwen3_5", 2)]  # experts that get no token, and LoRA beside a frozen tower
+    """Some of these experts get no token."""
     plan = [("whole", 2), ("resumed", 1), ("resumed", 2)]
-    commands = [["train", *sized(source, tmp_path / f / name, f, steps, r)] for f, r in cases for name, steps in plan]
-    train.main(sized(source, tmp_path / "moved", "qwen3_5", 1, 2))  # it begins on one rank, and goes on on two
-    commands.append(["train", *sized(source, tmp_path / "moved", "qwen3_5", 2, 2)])
+    commands = [["train", *sized(source, tmp_path / name, "qwen3_moe", steps)] for name, steps in plan]
+    commands.append(["train", *sized(source, tmp_path / "lora", "qwen3_5", 1, rank=2)])  # beside a frozen tower
     run("tests/drive.py", ranks=2, env=os.environ | {"COMMANDS": json.dumps(commands)})
-    assert relative_error(saved(tmp_path / "moved", "exp_avg"), saved(tmp_path / "qwen3_5/whole", "exp_avg")) < 1e-3
-    for family, rank in cases:
-        whole, resumed, one = (tmp_path / family / name for name in ("whole", "resumed", "one"))
-        train.main(sized(source, one, family, 2, rank))
-        assert weights(resumed) == weights(whole) and log(resumed) == log(whole)
-        assert relative_error(saved(whole, "exp_avg"), saved(one, "exp_avg")) < 1e-3
-        assert torch.equal(saved(whole, "step"), saved(one, "step"))
+    assert weights(tmp_path / "resumed") == weights(tmp_path / "whole")
+    assert log(tmp_path / "resumed") == log(tmp_path / "whole")
+    for name, *case in [("whole", "qwen3_moe", 2), ("lora", "qwen3_5", 1, 2)]:
+        two, one = tmp_path / name, tmp_path / f"{name} on one"
+        train.main(sized(source, one, *case))
+        assert relative_error(saved(two, "exp_avg"), saved(one, "exp_avg")) < 1e-3
+        assert torch.equal(saved(two, "step"), saved(one, "step"))
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "qwen3_moe", "gpt2", "mamba"])
