@@ -68,4 +68,4 @@ def centred_and_std(rewards: Tensor, delta: Tensor | None = None, cov: Tensor | 
         return corrected_advantages(rewards, delta, cov), torch.ones_like(delta)
     centred = centred_advantages(rewards)
     std = centred.square().mean(-1, keepdim=True).sqrt()
-    return centred, std + 1e-6
+    return centred, torch.where(std > 0, std + 1e-6, 1)  # under another baseline, equal rewards still have an advantage

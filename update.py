@@ -48,7 +48,7 @@ def needs_reference(settings: Settings) -> bool:
 
 
 def prepare(graded: list[Group], settings: Settings, chat: Chat, model: Model, reference: Model | None) -> Groups:
-    """Make ready each answer that has a reward. `model` must still be π_old, the policy that sampled."""
+    """Add the overlong penalty, the contexts and ref_logp. `model` must still be π_old, the policy that sampled."""
     for number, group in enumerate(graded):
         if bicc.OBJECTIVES[settings.algo].overlong:
             _add_overlong_penalty(group, settings)
@@ -302,11 +302,11 @@ class Pass(NamedTuple):
     with_context: bool = False
 
 
-def plan_passes(groups: Groups, settings: Settings) -> list[Pass]:
+def plan_passes(groups: Groups, settings: Settings, with_penalties: bool = True) -> list[Pass]:
     """An answer with an advantage gets the objective's pass. One with none still counts in the normaliser."""
     answers = flatten(groups)
     learners = set(_with_advantage(answers))
-    has_penalties = bool(penalties(settings))
+    has_penalties = with_penalties and bool(penalties(settings))
     passes = []
     for answer in answers:
         with_context = answer.form is not None and bicc.gradient_sees_context(answer.form)
@@ -325,13 +325,20 @@ def _with_advantage(answers: list[Answer]) -> list[Answer]:
     return [answer for answer, has in zip(answers, has_one, strict=True) if has]
 
 
-def backward(policy: nn.Module, groups: Groups, settings: Settings, counts: tuple[int, int], moved: bool) -> float:
+def backward(
+    policy: nn.Module,
+    groups: Groups,
+    settings: Settings,
+    counts: tuple[int, int],
+    moved: bool,
+    with_penalties: bool = True,
+) -> float:
     """Add the loss's gradient to the policy's, and return this rank's part of the loss. All ranks must call this.
 
     `counts` is from count(), and `moved` says whether an optimizer step has changed the policy since it sampled.
     """
     total_answers, total_tokens = counts
-    passes = plan_passes(groups, settings)
+    passes = plan_passes(groups, settings, with_penalties)
     penalty_terms = penalties(settings)
     for answer in flatten(groups):
         answer.logp = answer.conditioned_logp = answer.log_ratio = answer.clipped = _NO_PASS

@@ -24,22 +24,19 @@ def baseline_variances(
     The step's gradient is the mean of the g_b. Its passes run again, so that no second copy of the gradient is held.
     That makes four more updates in all. `counts` is from update.count.
     """
-    objective_only = copy(settings)
-    objective_only.kl_coef = 0.0
-    objective_only.extra_loss = None
     B = sum(ranks.gather(len(groups)))
     parameters = [p for p in model.parameters() if p.requires_grad]
 
     def gradient_of(chosen: Groups) -> list[Tensor]:
         """Σ g_b / B over these groups, in the parameters' own gradients."""
         model.zero_grad(set_to_none=False)
-        update.backward(model, chosen, objective_only, counts, moved=False)
+        update.backward(model, chosen, settings, counts, moved=False, with_penalties=False)
         return [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
 
     with_mean = [_with_mean_baseline(group, settings) for group in groups]
     result = {}
     for baseline, own in (("mean", with_mean), ("rcc", groups)):
-        learning = [group for group in own if update.plan_passes([group], objective_only)]
+        learning = [group for group in own if update.plan_passes([group], settings, with_penalties=False)]
         squares = sum(B**2 * _square_norm(gradient_of([group])) for group in learning)  # Σ |g_b|²
         mean = gradient_of(learning)
         if ranks.size > 1:

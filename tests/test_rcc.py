@@ -45,6 +45,10 @@ def test_closed_form_for_binary_rewards(right, gap):
     assert advantages[-1] == pytest.approx(-p * (1 + 2 * (1 - p) * gap), abs=1e-6)
 
 
+def test_equal_rewards_are_not_divided_by_almost_zero():
+    assert centred_and_std(torch.tensor([[1.0, 1.0], [0.0, 1.0]]))[1].flatten().tolist() == pytest.approx([1, 0.500001])
+
+
 def test_shapes_must_agree():
     with pytest.raises(ValueError, match="same shape"):
         corrected_advantages(torch.zeros(8), torch.zeros(8, 1))

@@ -398,8 +398,9 @@ def test_contexts_are_cut_to_the_window_and_one_sided_groups_get_none(world):
     assert [one.answer for one in update.plan_passes(groups, m)] == groups[0] + groups[2] + groups[3]
 
 
-def test_gradient_variance_equals_that_of_naive_per_group_gradients(world):
+def test_gradient_variance_equals_that_of_naive_per_group_gradients_and_leaves_out_penalties(world, monkeypatch):
     m = method()
+    monkeypatch.setattr(update, "penalties", lambda settings: [lambda answer, logp, settings: logp])
     measured = baseline_variances(world.ours["old"], world.records(m), m, (16, world.tokens), Ranks())
     for name, delta in (("rcc", "mean"), ("mean", "zero")):
         gradients = 4 * torch.stack([world.naive(method(rcc_delta=delta), "old", only=b)[1] for b in range(4)])
