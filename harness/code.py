@@ -128,8 +128,8 @@ def _with_imports(entries: list[Path], known: Collection[Path]) -> dict[Path, So
         contents = path.read_bytes()
         checksum, imports = _parse(contents, path.suffix, has_flags=path == ROOT / "train.py")
         sources[path] = Source(path, contents, checksum)
-        for name in imports:
-            waiting += [file for file in _files_of(name, path) if _is_local(file)]
+        files = {file for name in imports for file in _files_of(name, path)}
+        waiting += filter(_is_local, sorted(files - sources.keys()))
     return sources
 
 
@@ -163,10 +163,12 @@ def _find_spec(top_level: str) -> ModuleSpec | None:
 
 def _is_local(path: Path) -> bool:
     """Whether this is a file of ours or of the user's, and not of Python, an installed package or its command."""
+    if not path.is_file():  # first, since most candidates do not exist and the rest is slow
+        return False
     parts = path.relative_to(ROOT).parts if path.is_relative_to(ROOT) else path.parts
     is_installed = "site-packages" in parts or "dist-packages" in parts
     is_command = path.parent.name == "bin" and path.name in ("bicc-rcc", "pytest")
-    return not (is_installed or is_command or path.is_relative_to(_PYTHON)) and path.is_file()
+    return not (is_installed or is_command or path.is_relative_to(_PYTHON))
 
 
 # What a file says
