@@ -392,10 +392,10 @@ def test_public_names():
 
 def test_labelled_responses():
     rows = read_rows("verifier/dev.jsonl")
-    strict = [(is_correct(r["response"], r["gold"]), r["correct"]) for r in rows if "\\boxed" in r["response"]]
-    assert strict.count((True, False)) <= 1
-    assert sum(verdict != label for verdict, label in strict) <= 8
-    assert sum(is_correct(r["response"], r["gold"], strict=False) != r["correct"] for r in rows) <= 30
+    for strict, most_errors in [(True, 122), (False, 3)]:  # as docs/verifier.md gives them
+        errors = [r for r in rows if is_correct(r["response"], r["gold"], strict) != r["correct"]]
+        assert len(errors) <= most_errors and all(r["correct"] for r in errors)  # so none is a false accept
+        assert not strict or not any("\\boxed" in r["response"] for r in errors)
 
 
 def test_math500_solutions_match_their_answers():
