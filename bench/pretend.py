@@ -100,7 +100,10 @@ def pretend_cuda(root: Path = Path(__file__).parent.parent, gb: float = 80) -> I
         stack.enter_context(patch.multiple(torch.cuda, CUDAGraph=Recording, graph=lambda graph, *_, **__: graph))
         for name, answer in answers.items():
             stack.enter_context(patch.object(torch.cuda, name, return_value=answer))
-        kernels = {"can_use_flash_attention": _flash_takes, "can_use_efficient_attention": _efficient_takes}
+        kernels: dict[str, Any] = {
+            "can_use_flash_attention": _flash_takes,
+            "can_use_efficient_attention": _efficient_takes,
+        }
         stack.enter_context(patch.multiple(torch.backends.cuda, **kernels))
         aten = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         aten.impl("_flash_attention_forward", _flash, "CPU")

@@ -90,7 +90,7 @@ class Rank:
 
     def plan(self, gb: float) -> Plan:
         settings = vars(self._settings) | {"dtype": "bfloat16", "memory_gb": gb}
-        given = {field.name: settings[field.name] for field in fields(Plan) if field.name in settings}
+        given: dict[str, Any] = {field.name: settings[field.name] for field in fields(Plan) if field.name in settings}
         return Plan(self.model.config, True, self._ranks, max(_PROMPTS), True, **given)
 
     def sample(self, lengths: list[int], graphs: bool = True) -> int:

@@ -312,7 +312,8 @@ def with_instruction(problem: Problem, instruction: str) -> Problem:
     texts = [problem.question, *(message["content"] for message in problem.history)]
     if any(instruction in text or asks_format(text) for text in texts):
         return problem
-    return Problem(**vars(problem) | {"question": problem.question + "\n\n" + instruction})  # quicker than replace
+    fields: dict[str, Any] = vars(problem) | {"question": problem.question + "\n\n" + instruction}
+    return Problem(**fields)  # quicker than replace
 
 
 # Stories and options

@@ -70,7 +70,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _stored_tensors(folder: Path) -> dict[str, Tensor]:
     """The folder's tensors by name. They are views of its files, so none is read until it is used."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in weight_files(folder):
         try:
             tensors |= load_file(path)

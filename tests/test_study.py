@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness.differences import shares
 from tiny import CPU, ROOT, oracle, oracle_logp, write_model
 
 import train
@@ -18,6 +17,7 @@ from data import load_problems
 from data.overlap import find_twins
 from engine.chat import Chat, Problem
 from harness import launch
+from harness.differences import shares
 from harness.files import read_log
 from harness.intervals import paired_difference
 from pretrained import load_model
