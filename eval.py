@@ -210,6 +210,11 @@ def _implied_by(chosen: dict[str, Any]) -> dict[str, Any]:
     if chosen.get("rescore"):
         stem = chosen["rescore"].removesuffix(".jsonl").removesuffix(".responses")
         implied["out"] = f"{stem}.rescored.json"
+        first, *_ = next(iter(read_responses(Path(chosen["rescore"])).values()))
+        then = first.get("settings", {})
+        implied["strict"] = bool(then.get("strict", strict))
+        if then.get("reward") and "reward" not in chosen:  # code that a file names is never run unasked
+            print(f"note: the verifier grades these responses, unless you give their --reward={then['reward']!r} again")
     elif chosen.get("data", data) in ("arithmetic", "arithmetic-validation"):
         task = configurator.built_in_task()  # the built-in task is scored as it is in training
         implied["max_new_tokens"] = task["max_new_tokens"]

@@ -492,7 +492,7 @@ def _write_in_batches(
                 turns[i].append(token)
                 is_full = len(batch[i].tokens) + len(turns[i]) == sampling.max_new_tokens
                 if is_full or sampling.end_of(turns[i]):
-                    _end_turn(batch[i], turns[i], logp[i], entropy[i], sampling)
+                    _end_turn(batch[i], turns[i], logp[i, : t + 1], entropy[i, : t + 1], sampling)
                     on_answer()
                 else:
                     going_on.append(row)

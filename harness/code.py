@@ -50,7 +50,8 @@ Code = dict[str, Source]  # by names such as "update.py", "script/parting.py" an
 def program_code() -> Code:
     """Ours, and the script that was run, if that is the user's own."""
     code = {}
-    for path, source in _with_imports([ROOT / "train.py", *ROOT.glob("engine/*.c")], known=()).items():
+    unimported = [ROOT / "harness/prompts.py", *ROOT.glob("engine/*.c")]  # by train.py and the rest of its code
+    for path, source in _with_imports([ROOT / "train.py", *unimported], known=()).items():
         name = path.relative_to(ROOT).as_posix() if path.is_relative_to(ROOT) else _SCRIPT + path.name
         code[name] = source
     script = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()  # a notebook has none

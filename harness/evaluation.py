@@ -41,7 +41,7 @@ def sample_set(
     indices = ranks.share(len(prompts))
     own_prompts = [prompts[i] for i in indices]
     keys = [(settings.seed, zlib.crc32(name.encode()), i) for i in indices]
-    recorded = {flag: getattr(settings, flag) for flag in (*READING, *ANSWERING, *_DRAWING, "seed")}
+    recorded = {flag: getattr(settings, flag) for flag in (*READING, *ANSWERING, *GRADING, *_DRAWING, "seed")}
     hide_bar = None if ranks.rank == 0 else True  # with None, tqdm draws only on a terminal
 
     def sample_share() -> list[Record]:

@@ -228,7 +228,7 @@ def _reads_problem(function: RewardFunction) -> bool:
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     parameters = list(inspect.signature(call).parameters)
     if function.batched:
-        return bool(used & set(parameters) - _NOT_THE_PROBLEM)
+        return bool(used & (set(parameters) - _NOT_THE_PROBLEM))
     return bool(used & set(parameters[1:] or parameters))  # a lone parameter is *args
 
 

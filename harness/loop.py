@@ -121,7 +121,7 @@ class Loop:
         if self._skipped and not is_last:  # its weights are suspect, and must not push a good checkpoint out
             self._unsaved = None
         every = run.settings.save_every
-        if every and (is_last or step % every == 0):
+        if every and (is_last or step // every > self._saved // every):  # also late, after a skipped step
             self._write_checkpoint()
         self._stop_if_asked()
 
@@ -149,11 +149,11 @@ class Loop:
         if not is_due:
             return
         is_logged, best = run.ranks.first(lambda: (run.folder.has_scores(step), exports.best_step(run.folder)))
-        if is_logged and (best or not settings.validation):
+        lacks_best = settings.validation and not best  # as when a resume has dropped that step
+        if is_logged and not lacks_best:
             return
-        responses = run.folder.path / LAST_EVAL if is_last else None
         with self.room_to_sample():
-            scores = run.score(step, self.decoder, sets, responses)
+            scores = run.score(step, self.decoder, sets, run.folder.path / LAST_EVAL)
         # Among equal scores, the earliest step stays.
         is_best = settings.validation > 0 and (not best or scores[VALIDATION] > best["pass@1"])
         if is_best and settings.save_every:

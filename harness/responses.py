@@ -77,7 +77,7 @@ def by_problem(records: list[Record]) -> list[list[Record]]:
 
 
 def responses_path(scores: str | Path) -> Path:
-    return Path(scores).with_suffix(".responses.jsonl")
+    return Path(str(scores).removesuffix(".json") + ".responses.jsonl")
 
 
 def write_responses(path: Path, responses: Responses) -> None:

@@ -102,18 +102,20 @@ def _to_leave_out(
 
     # A set that would leave nothing to train on, alone or with the others, is the training data itself.
     rest = set(range(len(problems))) - left_out
-    leaks = set().union(*(indices[name] for name in given if not indices[name] >= rest))
-    if not settings.train_on_test and not leaks >= rest:
+    whole = {name for name in given if indices[name].issuperset(rest)}
+    leaks = set().union(*(indices[name] for name in given if name not in whole))
+    leaves_nothing = leaks.issuperset(rest)
+    if not settings.train_on_test and not leaves_nothing:
         left_out = left_out | leaks
 
     for name, test in given.items():
         if not twins[name]:
             continue
-        if indices[name] <= left_out:
+        if indices[name].issubset(left_out):
             advice = "--train_on_test=true keeps them"
             report(f"{_shared(name, test, twins[name])}, so {len(indices[name])} are left out of training; {advice}")
         else:
-            report(_trained_on_warning(name, test, twins[name], indices[name] >= rest or leaks >= rest))
+            report(_trained_on_warning(name, test, twins[name], name in whole or leaves_nothing))
     return [problems[index] for index in left_out]
 
 
@@ -176,7 +178,7 @@ def stored_benchmarks(run: dict[str, Any], changes: dict[str, Any], report: Repo
         training, reader = _stored_training(run)
         held_out = training.held_out
         wording = {"instruction": settings.instruction, "system_prompt": settings.system_prompt}
-        if run | wording != run:
+        if any(run[name] != text for name, text in wording.items()):
             sources = Sources(recorded_commits(run))
             reworded = load_set(run["data"], "train", Settings(**run | wording), _say_nothing, sources, reader)
             held_out = _with_row_keys(reworded, map(_row_key, held_out))

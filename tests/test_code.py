@@ -199,3 +199,11 @@ def test_the_package_has_the_version_that_runs_record():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     from_source = project["tool"]["setuptools"].get("dynamic", {}).get("version", {}).get("attr", "")
     assert from_source.endswith("code.VERSION") or project["project"]["version"] == code.VERSION
+
+
+def test_each_module_is_a_runs_code_or_is_listed_as_around_it():
+    modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("*.py")}
+    for folder in ("data", "engine", "harness", "pretrained"):
+        modules |= {path.relative_to(ROOT).as_posix() for path in (ROOT / folder).glob("*.py")}
+    never_run = {"reference.py", "harness/differences.py"}
+    assert modules - code.program_code().keys() - set(code._AROUND.split()) == never_run

@@ -258,3 +258,12 @@ def test_as_trained_gives_trainings_scores_and_those_of_the_trained_problems_apa
         assert scores[part]["pass@1"] == pytest.approx(fmean(row["correct"] for row in own_records))
     evaluation.main([f"--rescore={tmp_path}/e.responses.jsonl", f"--reward={ROOT}/tests/rewards.py:coin"])
     assert json.loads((tmp_path / "e.rescored.json").read_text())["later"] == scores
+
+
+def test_rescoring_keeps_strict_and_each_out_has_its_own_responses(tmp_path, capsys):
+    record = dict(data="d", problem=0, question="?", gold="4", response="2 + 2 = 4", tokens=5, finished=True)
+    (tmp_path / "r.jsonl").write_text(json.dumps(record | {"settings": {"strict": False, "reward": "a.py:f"}}))
+    evaluation.main([f"--rescore={tmp_path}/r.jsonl", f"--out={tmp_path}/lr0.1"])
+    evaluation.main([f"--rescore={tmp_path}/r.jsonl", f"--out={tmp_path}/lr0.2", "--strict=true"])
+    assert [log(tmp_path, f"lr0.{n}.responses")[0]["correct"] for n in (1, 2)] == [True, False]
+    assert "--reward='a.py:f'" in capsys.readouterr().out

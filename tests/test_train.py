@@ -227,3 +227,10 @@ def test_an_evaluation_prompt_cannot_change_the_trained_policy(tmp_path):
     (tmp_path / "long.jsonl").write_text(json.dumps({"question": "q" * 64}))
     with pytest.raises(SystemExit, match="long rope table"):
         train.main(flags(source, tmp_path / "out", eval_data=tmp_path / "long.jsonl"))
+
+
+def test_a_checkpoint_that_a_skipped_step_missed_is_made_up(tiny, tmp_path, monkeypatch):
+    norms = iter([1.0, float("nan"), 1.0, 1.0])
+    monkeypatch.setattr("torch.nn.utils.clip_grad_norm_", lambda *_, **__: torch.tensor(next(norms)))
+    train.main(flags(tiny, tmp_path, max_steps=4, save_every=2, keep_checkpoints=9))
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-000003", "step-000004"]
