@@ -5,6 +5,7 @@ import pytest
 
 # Before torch loads: tiny models gain nothing from threads, and the exactness tests are about the CPU.
 os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts would compile the trainer anew
 os.environ["BICC_RCC_CURVES"] = "0"  # drawing curves.png takes longer than a tiny run
 
 

@@ -1,10 +1,13 @@
 """Train a tiny model under an edit, in a copy of the source, and compare its gradient with a naive loop's."""
 
+import _imp
 import importlib
 import re
 import shutil
 import sys
 from contextlib import contextmanager
+from functools import cache
+from importlib.machinery import SourceFileLoader
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -37,6 +40,11 @@ def copy_source(folder, edits=(), without=()):
     return folder
 
 
+@cache
+def compiled(source):
+    return compile(source, "", "exec")
+
+
 @contextmanager
 def forked(folder, edits=(), without=()):
     """The edited train.py, imported in this process, which spares each edit the import of torch."""
@@ -45,7 +53,12 @@ def forked(folder, edits=(), without=()):
     def unload():
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
 
-    kernels = importlib.import_module("engine.kernels")
+    def compile_once(loader, source, path):
+        code = compiled(source)
+        _imp._fix_co_filename(code, path)
+        return code
+
+    kernels, parse = importlib.import_module("engine.kernels"), importlib.import_module("harness.code")._parse
     ours = unload()
     if not without:
         sys.modules["engine.kernels"] = kernels  # built once
@@ -53,7 +66,10 @@ def forked(folder, edits=(), without=()):
     try:
         with patch.object(sys, "path", path), patch.object(sys, "dont_write_bytecode", True):
             importlib.invalidate_caches()
-            yield importlib.import_module("train")
+            with patch.object(SourceFileLoader, "source_to_code", compile_once):
+                train = importlib.import_module("train")
+            sys.modules["harness.code"]._parse = parse  # with its cache
+            yield train
     finally:
         unload()
         sys.modules.update(ours)

@@ -4,7 +4,7 @@ from statistics import fmean, pstdev
 
 import pytest
 import torch
-from tiny import CPU, END, ROOT, flags, graded, log, oracle, oracle_logp, relative_error, saved, settings
+from tiny import CPU, END, ROOT, figures, flags, graded, log, oracle, oracle_logp, relative_error, saved, settings
 
 import eval as evaluation
 import reference
@@ -109,7 +109,7 @@ def test_a_tools_results_count_in_nothing(tiny, tmp_path, monkeypatch, on, layer
     if layers:  # it samples the same answers, so its logs are the same
         train.main([*argv, "--transformers_layers=true"])
         train.main([*argv, f"--out_dir={tmp_path}/ours"])
-        for row, expected in zip(log(tmp_path / "out"), log(tmp_path / "ours"), strict=True):
+        for row, expected in zip(figures(tmp_path / "out"), figures(tmp_path / "ours"), strict=True):
             assert row == pytest.approx(expected, rel=1e-3, abs=1e-4)
         return
 

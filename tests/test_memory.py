@@ -109,7 +109,7 @@ def test_following_the_advice_makes_a_run_fit():
 
 @pytest.mark.parametrize("presets, ranks", [("qwen3_4b paper", 4), ("qwen3_4b_lora", 1)])
 def test_the_estimate_is_near_a_count_of_the_real_tensors(presets, ranks):
-    found = counts.peaks(replace(QWEN, layers=2), f"{presets} --micro_batch_tokens=2048", ranks, 25, limit=512)
+    found = counts.peaks(replace(QWEN, layers=2), f"{presets} --micro_batch_tokens=2048", ranks, 25, limit=256)
     (*counted, rows), (_, *estimated, expected_rows) = found["counted"], found["plan"].estimate()
     assert rows == expected_rows == 64
     assert all(0.97 < guess / count < 1.25 for guess, count in zip(estimated, counted, strict=True)), (

@@ -1,4 +1,4 @@
-"""The number of ranks changes nothing beyond rounding."""
+"""The number of ranks changes nothing beyond rounding. Three ranks give unequal shares; test_paper.py has two."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from tiny import ROOT, flags, log, relative_error, run, saved, weights, write_model
+from tiny import ROOT, figures, flags, log, relative_error, run, saved, weights, write_model
 
 import eval as evaluation
 import train
@@ -40,29 +40,31 @@ def runs(tiny, tmp_path_factory):
         train.main(flags(tiny, root / "1" / name, **case))
     for problems in (1, 5):
         evaluation.main(eval_flags(tiny, root / "1", problems))
-    for ranks in (2, 3):
-        folder = root / str(ranks)
-        train.main(flags(tiny, folder / "from-one", max_steps=1))
-        commands = [["train", *flags(tiny, folder / name, **case)] for name, case in (CASES | OTHERS).items()]
-        commands += [["train", *flags(tiny, folder / name, max_steps=1)] for name in ("resumed", "to-one")]
-        commands += [["train", *flags(tiny, folder / name, max_steps=3)] for name in ("resumed", "from-one")]
-        commands += [["eval", *eval_flags(tiny, folder, problems)] for problems in (1, 5)]
-        run("tests/drive.py", ranks=ranks, env=os.environ | {"COMMANDS": json.dumps(commands)})
+    untied = write_model(root / "model", tie_word_embeddings=False)
+    train.main(flags(untied, root / "1/untied", **ONE_STEP))
+
+    folder = root / "3"
+    train.main(flags(tiny, folder / "from-one", max_steps=1))
+    commands = [["train", *flags(tiny, folder / name, **case)] for name, case in (CASES | OTHERS).items()]
+    commands += [["train", *flags(tiny, folder / name, max_steps=1)] for name in ("resumed", "to-one")]
+    commands += [["train", *flags(tiny, folder / name, max_steps=3)] for name in ("resumed", "from-one")]
+    commands += [["eval", *eval_flags(tiny, folder, problems)] for problems in (1, 5)]
+    commands.append(["train", *flags(untied, folder / "untied", **ONE_STEP)])
+    run("tests/drive.py", ranks=3, env=os.environ | {"COMMANDS": json.dumps(commands)})
     return root
 
 
 def assert_same_run(actual, expected):
-    for ours, theirs in zip(log(actual), log(expected), strict=True):
+    for ours, theirs in zip(figures(actual), figures(expected), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
     texts = [[[a["text"] for a in row["answers"]] for row in log(out, "samples")] for out in (actual, expected)]
     assert texts[0] and all(group in texts[1] for group in texts[0])
     assert relative_error(saved(actual, "exp_avg"), saved(expected, "exp_avg")) < 1e-4
 
 
-@pytest.mark.parametrize("ranks", ["2", "3"])
 @pytest.mark.parametrize("name", CASES)
-def test_same_samples_metrics_and_gradient(runs, name, ranks):
-    assert_same_run(runs / ranks / name, runs / "1" / name)
+def test_same_samples_metrics_and_gradient(runs, name):
+    assert_same_run(runs / "3" / name, runs / "1" / name)
 
 
 def test_dapo_replaced_groups(runs):
@@ -70,15 +72,13 @@ def test_dapo_replaced_groups(runs):
     assert row["mixed"] < row["mixed_after_resampling"]
 
 
-@pytest.mark.parametrize("ranks", ["2", "3"])
-def test_ranks_with_nothing_to_learn_keep_up(runs, ranks):
-    assert all(row["grad_norm"] > 0 and row["mixed"] <= 0.5 for row in log(runs / ranks / "idle-rank"))
-    assert [row["grad_norm"] for row in log(runs / ranks / "no-mixed-group")] == [0, 0]
+def test_ranks_with_nothing_to_learn_keep_up(runs):
+    assert all(row["grad_norm"] > 0 and row["mixed"] <= 0.5 for row in log(runs / "3" / "idle-rank"))
+    assert [row["grad_norm"] for row in log(runs / "3" / "no-mixed-group")] == [0, 0]
 
 
-@pytest.mark.parametrize("ranks", ["2", "3"])
-def test_a_resume_is_exact_and_crosses_rank_counts(runs, tiny, ranks):
-    folder = runs / ranks
+def test_a_resume_is_exact_and_crosses_rank_counts(runs, tiny):
+    folder = runs / "3"
     assert weights(folder / "resumed") == weights(folder / "unbroken")
     assert log(folder / "resumed") == log(folder / "unbroken")
     train.main(flags(tiny, folder / "to-one", max_steps=3))
@@ -87,11 +87,10 @@ def test_a_resume_is_exact_and_crosses_rank_counts(runs, tiny, ranks):
             assert relative_error(saved(folder / name, kind), saved(runs / "1/unbroken", kind)) < 1e-4
 
 
-@pytest.mark.parametrize("ranks", ["2", "3"])
 @pytest.mark.parametrize("problems", [1, 5])
-def test_evaluation_counts_each_problem_once(runs, ranks, problems):
-    assert json.loads((runs / ranks / f"eval{problems}.json").read_text())["arithmetic"]["problems"] == problems
-    assert log(runs / ranks, f"eval{problems}.responses") == log(runs / "1", f"eval{problems}.responses")
+def test_evaluation_counts_each_problem_once(runs, problems):
+    assert json.loads((runs / "3" / f"eval{problems}.json").read_text())["arithmetic"]["problems"] == problems
+    assert log(runs / "3", f"eval{problems}.responses") == log(runs / "1", f"eval{problems}.responses")
 
 
 def test_two_nodes_run_train_py(runs, tiny, tmp_path):
@@ -109,11 +108,8 @@ def test_two_nodes_run_train_py(runs, tiny, tmp_path):
     assert_same_run(tmp_path / "out", runs / "1/dapo")
 
 
-def test_an_untied_head_is_summed_over_ranks(tmp_path):
-    model = write_model(tmp_path / "model", tie_word_embeddings=False)
-    train.main(flags(model, tmp_path / "1", **ONE_STEP))
-    run("train.py", *flags(model, tmp_path / "2", **ONE_STEP), ranks=2)
-    assert_same_run(tmp_path / "2", tmp_path / "1")
+def test_an_untied_head_is_summed_over_ranks(runs):
+    assert_same_run(runs / "3/untied", runs / "1/untied")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

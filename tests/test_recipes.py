@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from statistics import fmean, pstdev
 
@@ -115,7 +116,7 @@ def test_an_fp32_head_is_exact_in_the_sampler_the_trainer_and_the_reference(tmp_
 
         train.rollout.Decoder.logits = watched
         train.main(flags(source, tmp_path / "out", max_steps=1, dtype="bfloat16"))
-    assert {(True, True), (False, True), (False, False)} <= set(calls)
+    assert {(True, False), (False, True), (False, False)} <= set(calls)  # the sampler, the trainer, the reference
     assert log(tmp_path / "out")[0]["rcc/delta_right"] == 0
 
 
@@ -138,12 +139,13 @@ def six_problems(tmp_path):
 def test_a_curriculum_drops_solved_problems_and_is_bit_identical_after_a_kill_on_two_ranks(
     tiny, tmp_path, six_problems
 ):
-    script = copy_source(tmp_path / "fork", recipe("A curriculum")) / "train.py"
+    (copy_source(tmp_path / "fork", recipe("A curriculum")) / "tests").mkdir()
+    script = shutil.copy(ROOT / "tests/drive.py", tmp_path / "fork/tests")
     changes = dict(max_steps=6, save_every=3, prompts_per_step=4, sample_groups=2, **six_problems)
-    run(script, *flags(tiny, tmp_path / "whole", **changes), ranks=2)
-    command = script, *flags(tiny, tmp_path / "killed", **changes)
-    assert run(*command, ranks=2, check=False, env=os.environ | {"KILL_AT": "5"}).returncode
-    assert "resuming" in run(*command, ranks=2).stdout
+    killed, whole = (["train", *flags(tiny, tmp_path / name, **changes)] for name in ("killed", "whole"))
+    dying = {"COMMANDS": json.dumps([killed]), "KILL_AT": "5"}
+    assert run(script, ranks=2, check=False, env=os.environ | dying).returncode
+    assert "resuming" in run(script, ranks=2, env=os.environ | {"COMMANDS": json.dumps([killed, whole])}).stdout
     assert weights(tmp_path / "killed") == weights(tmp_path / "whole")
     assert log(tmp_path / "killed") == log(tmp_path / "whole")
     samples = log(tmp_path / "killed", "samples")

@@ -206,7 +206,9 @@ def test_the_papers_presets_run_on_dapo(public_data, tmp_path, preset, config):
     del small["max_position_embeddings"]
     raw.pop("auto_map", None)
     source, sets = write_model(tmp_path / "m", **raw | small), public_data / "benchmarks"
-    own = dict(model=source, out_dir=tmp_path / "out", max_steps=2, eval_limit=1, reward=f"{REWARDS}:coin")
+    own = dict(
+        model=source, out_dir=tmp_path / "out", max_steps=2, prompts_per_step=4, eval_limit=1, reward=f"{REWARDS}:coin"
+    )
     own |= dict(data=sets / "dapo_math_17k_sample.parquet", eval_data=f"{sets}/amc23.jsonl,{sets}/aime25.jsonl")
     train.main(
         [

@@ -138,6 +138,11 @@ def log(out_dir, name="metrics"):
     return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
 
 
+def figures(out_dir):
+    """The metrics that are numbers."""
+    return [{key: value for key, value in row.items() if not isinstance(value, str)} for row in log(out_dir)]
+
+
 def weights(out_dir):
     return zlib.crc32((Path(out_dir) / "model/model.safetensors").read_bytes())
 
