@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import PreTrainedTokenizerFast, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from bench.coin import flip
@@ -85,6 +85,7 @@ def main() -> None:
     Timed(
         model=str(source),
         args=config,
+        processing_class=PreTrainedTokenizerFast.from_pretrained(source, padding_side="left"),  # as Chat reads it
         reward_funcs=lambda completions, **_: [flip("", None) for _ in completions],
         train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": p.question}]} for p in chosen]),
         callbacks=[Clock()],

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts would compile the trainer anew
 os.environ["BICC_RCC_CURVES"] = "0"  # drawing curves.png takes longer than a tiny run
+gc.set_threshold(100_000)  # by default, the collector walks all of torch and transformers again and again
 
 
 @pytest.fixture(scope="session")
