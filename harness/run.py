@@ -24,7 +24,7 @@ from harness.origin import Origin
 from harness.responses import write_responses
 from harness.runfolder import RunFolder
 from harness.settings import EVALUATION, SCHEDULE, check_method
-from harness.signals import Stopped, outlive_readers, stop_requests
+from harness.signals import Stopped, lasting_output, stop_requests
 from model import Model
 from pretrained.decoder import is_fused, lora_layout
 from rollout import Group, sampling_from
@@ -38,8 +38,8 @@ _Row = dict[str, Any]  # a line of metrics.jsonl
 @contextmanager
 def open_run(settings: Settings) -> Iterator["Run"]:
     tune_allocator(settings.device)
-    outlive_readers()
     with (
+        lasting_output(),
         joined(settings.timeout_minutes, settings.device) as ranks,
         RunFolder(Path(settings.out_dir)) as folder,
         Run(settings, ranks, folder) as run,

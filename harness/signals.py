@@ -1,18 +1,19 @@
 """A run that is told to stop: SIGTERM, a hangup, or Ctrl-C."""
 
+import errno
 import os
-import select
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
 
 from engine.ranks import under_torchrun
 
 _STOPPING = b"\nsaving and stopping (Ctrl-C again to stop now, without saving)\n"
 _REPEAT_SECONDS = 2.0  # between interruptions of a block that has not ended
-_OUTPUTS = (1, 2)  # the descriptors of stdout and stderr
+_READER_IS_GONE = (errno.EIO, errno.EPIPE)  # the errors of a closed terminal, and of a closed pipe
 
 _requested = False  # a signal has asked this process to stop
 _may_interrupt = False  # what is running now can be abandoned
@@ -47,8 +48,6 @@ def stop_requests(patient: bool = False) -> Iterator[list[int]]:
         if at_once:
             raise KeyboardInterrupt
         _requested = True
-        for descriptor in _OUTPUTS:
-            _discard_if_unread(descriptor, wait=False)
         with suppress(OSError):
             os.write(2, _STOPPING)  # print is not safe here, since the signal may have interrupted another print
         _interrupt()
@@ -112,16 +111,40 @@ def after(seconds: float, function: Callable[[], None]) -> threading.Timer:
     return timer
 
 
-@cache
-def outlive_readers() -> None:
-    """From now on, output is discarded once its terminal or pipe has closed. Printing would otherwise end the run."""
-    for descriptor in _OUTPUTS:
-        threading.Thread(target=_discard_if_unread, args=(descriptor, True), daemon=True).start()
+@contextmanager
+def lasting_output() -> Iterator[None]:
+    """Within this, printing does not end the run because its terminal or a pipe's reader has gone."""
+    stdout: Any = _LastingStream(sys.stdout)
+    stderr: Any = _LastingStream(sys.stderr)
+    with redirect_stdout(stdout), redirect_stderr(stderr):
+        yield
 
 
-def _discard_if_unread(descriptor: int, wait: bool) -> None:
-    poll = select.poll()
-    poll.register(descriptor, select.POLLHUP)
-    for _, events in poll.poll(None if wait else 0):
-        if events & (select.POLLHUP | select.POLLERR):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+class _LastingStream:
+    """The reader can go between any check and a write, so only the write itself can find that out."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._discarding_if_unread():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding_if_unread():
+            self._stream.flush()
+
+    @contextmanager
+    def _discarding_if_unread(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _READER_IS_GONE:
+                raise
+            # Replacing the descriptor also serves child processes, and Python's last flush as it exits.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())

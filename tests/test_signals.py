@@ -5,7 +5,6 @@ import select
 import signal
 import subprocess
 import sys
-import threading
 from contextlib import contextmanager
 
 import pytest
@@ -95,16 +94,16 @@ def test_a_second_ctrl_c_under_torchrun_does_not_wait_for_the_step(tmp_path):
         read_until(terminal, "KeyboardInterrupt")
 
 
-def test_output_is_discarded_once_its_pipe_has_closed_though_no_signal_comes():
+def test_output_is_discarded_once_its_pipe_has_closed_though_no_signal_comes(monkeypatch):
     reader, writer = os.pipe()
-    watcher = threading.Thread(target=signals._discard_if_unread, args=(writer, True))
-    watcher.start()
-    os.write(writer, b"read")
-    assert os.read(reader, 9) == b"read"
-    os.close(reader)
-    watcher.join()
-    assert os.write(writer, b"discarded") == 9
-    os.close(writer)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        with signals.lasting_output():
+            print("read", flush=True)
+            assert os.read(reader, 9) == b"read\n"
+            os.close(reader)
+            print("discarded", flush=True)
+        assert os.write(writer, b"discarded") == 9
 
 
 def test_without_torchrun_only_ctrl_c_is_a_second_ctrl_c():
