@@ -10,7 +10,6 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -18,13 +17,15 @@ from urllib.parse import unquote
 from configurator import InputError
 from pretrained.hub import hub_errors, split_revision
 
+# The commit of each data set on the hub, by "owner/repo" or "owner/repo@revision". A download adds its own, and one
+# that is there beforehand is read in place of its branch or tag.
+Commits = dict[str, str]
 _Rows = Iterator[tuple[int, dict[str, Any]]]
 
 MAX_CHARS = 100_000  # of one prompt or one answer
 HEADER_ADVICE = "A CSV or TSV file needs a header that names its columns, such as question and answer"
 _MAX_MB = {".jsonl": 500, ".ndjson": 500, ".json": 500, ".csv": 500, ".tsv": 500, ".parquet": 2000, ".arrow": 2000}
 _MAX_PARQUET_ROWS = 5_000_000
-_BLOCK_BYTES = 2**24
 _BATCH_ROWS = 256  # of parquet that become Python objects at once
 _HEADER_LINES = 30  # how far down a table's header may be
 _HUB_TIMEOUT_SECONDS = 30
@@ -57,26 +58,6 @@ _DAMAGE = {
 _DECIMAL_COMMA = {r"-?[\d.]*\d,\d+": "may have a decimal comma; write 1.5 for a decimal, 1500, or '1, 5' for a list"}
 
 
-@dataclass
-class Sources:
-    """Reading fills this in. A commit that is here beforehand is read in place of its branch or tag."""
-
-    commits: dict[str, str] = field(default_factory=dict)  # by "owner/repo" or "owner/repo@revision", as it was named
-    read: list[Path | str] = field(default_factory=list)  # files, and the names of built-in sets
-
-    def checksum(self, flags: object) -> int:
-        """A checksum of the files' bytes, and of the flags that they were read with."""
-        crc = zlib.crc32(repr(flags).encode())
-        for source in dict.fromkeys(self.read):
-            if isinstance(source, str):
-                crc = zlib.crc32(source.encode(), crc)
-                continue
-            with source.open("rb") as file:
-                while block := file.read(_BLOCK_BYTES):
-                    crc = zlib.crc32(block, crc)
-        return crc
-
-
 class TableCell(str):
     """The tidied text of a CSV or TSV cell, with what else matters if it is a gold."""
 
@@ -98,20 +79,32 @@ _JSON = json.JSONDecoder(parse_float=_WrittenFloat, strict=False)
 
 
 def read_split(
-    spec: str, split: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources
+    spec: str, split: str, header_names: Collection[str], report: Callable[[str], None], commits: Commits
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield (line, row) from one file, or ("file:line", row) from the `split` files of a folder or a glob."""
+    for prefix, file in find_files(spec, split, report).items():
+        for line, row in _read_rows(file, header_names, report, commits):
+            yield f"{prefix}{line}", row
+
+
+def find_files(spec: str, split: str, report: Callable[[str], None]) -> dict[str, str]:
+    """The files to read, each under the text that goes before its line numbers."""
     root = os.path.expanduser(spec)
     matches = [root] if os.path.exists(root) else glob.glob(root, recursive=True)
     if not matches or os.path.isfile(root):
-        for line, row in _read_rows(spec, header_names, report, sources):
-            yield str(line), row
-        return
+        return {"": spec}
     while not os.path.isdir(root or "."):  # up to the folder that a glob starts in
         root = os.path.dirname(root)
-    for name in _choose_files(spec, _data_files(matches, root), split, report):
-        for line, row in _read_rows(os.path.join(root, name), header_names, report, sources):
-            yield f"{name}:{line}", row
+    names = _choose_files(spec, _data_files(matches, root), split, report)
+    return {f"{name}:": os.path.join(root, name) for name in names}
+
+
+def local_path(spec: str, commits: Commits) -> Path:
+    """Where a file is on this machine. One from the hub is downloaded."""
+    path = _download(spec, commits) if spec.startswith("hf://") else Path(spec).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"{spec}: no such file")
+    return path
 
 
 def _data_files(matches: list[str], root: str) -> set[str]:
@@ -158,7 +151,7 @@ def _split_of(name: str) -> str:
     return splits[-1] if splits else ""
 
 
-def _read_rows(spec: str, header_names: Collection[str], report: Callable[[str], None], sources: Sources) -> _Rows:
+def _read_rows(spec: str, header_names: Collection[str], report: Callable[[str], None], commits: Commits) -> _Rows:
     """Yield (line, row) from a path or `hf://owner/repo/file`. Parquet has no lines, so its rows count from 1.
 
     The header of a CSV or TSV file is the line that holds most of the lower-case `header_names`.
@@ -166,11 +159,8 @@ def _read_rows(spec: str, header_names: Collection[str], report: Callable[[str],
     suffix = _format(spec)
     if suffix not in _MAX_MB:
         raise InputError(f"{spec}: expected a path or hf://owner/repo/file that ends in one of {', '.join(_MAX_MB)}")
-    path = _download(spec, sources.commits) if spec.startswith("hf://") else Path(spec).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError(f"{spec}: no such file")
+    path = local_path(spec, commits)
     _check_size(spec, path.stat().st_size)
-    sources.read.append(path)
 
     if suffix in (".parquet", ".arrow"):
         return _arrow_rows(spec, path)
@@ -210,8 +200,8 @@ def _unzip(spec: str, path: Path) -> bytes:
     return raw
 
 
-def _download(spec: str, commits: dict[str, str]) -> Path:
-    """The file in the hub's cache. Its repository is read at the commit in `commits`, or else adds its own there."""
+def _download(spec: str, commits: Commits) -> Path:
+    """The file in the hub's cache."""
     import huggingface_hub as hub  # slow to import, and local files do not need it
     from huggingface_hub import errors
 

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 from configurator import InputError
-from data.files import HEADER_ADVICE, Sources, first_few, read_split
+from data.files import HEADER_ADVICE, Commits, find_files, first_few, local_path, read_split
 from data.rows import Row, RowReader, find_cell, with_instruction
 from engine.chat import Problem
 from pretrained.hub import split_revision
@@ -62,28 +62,25 @@ def load_problems(
     report: Callable[[str], None] = print,
     question_template: str = "",
     raw_prompts: bool = False,
-    sources: Sources | None = None,
-    reader_class: type[RowReader] = RowReader,
+    commits: Commits | None = None,
 ) -> list[Problem]:
     """Load a name, a path, a glob or `hf://owner/repo/file`, or several of them with commas between, as one set.
 
-    `report` hears of rows that are changed or left out. The last two arguments serve stored runs, and are internal.
+    `report` hears of rows that are changed or left out.
     """
     parts = split_specs(spec) or [spec]
     mixed = len(parts) > 1
-    sources = sources or Sources()
+    if commits is None:
+        commits = {}
 
     # 1. Read each row. The flags describe the training file, so other files may have the usual columns instead.
     rows = _DistinctRows()
     for part in parts:
         flags_may_miss = split == "test" or mixed
-        reader = reader_class(
-            question_column, answer_column, question_template, raw_prompts, need_answer, flags_may_miss
-        )
+        reader = RowReader(question_column, answer_column, question_template, raw_prompts, need_answer, flags_may_miss)
         if _is_built_in(part):
             if question_template or raw_prompts:
                 report(f"{part}: --question_template and --raw_prompts do not apply to the built-in task")
-            sources.read.append(part)
             for problem in _built_in(part, split):
                 rows.add(problem, reader, notes=[])
             continue
@@ -91,7 +88,7 @@ def load_problems(
             reader = replace(reader, question_column="", answer_column="", need_answer=True, flags_may_miss=True)
         label = dataset_name(part) if _is_named(part) else Path(part).name
         header_names = {name.lower() for name in reader.question_names + reader.answer_names}
-        for line, row in read_split(_address(part, split), split, header_names, report, sources):
+        for line, row in read_split(_address(part, split), split, header_names, report, commits):
             notes: list[str] = []
             try:
                 problem = reader.read(row, f"{label}:{line}", notes)
@@ -111,6 +108,25 @@ def load_problems(
     for note in notes:
         report(f"{spec}: {note}")
     return [with_instruction(problem, instruction) for problem in kept]
+
+
+def source_files(spec: str, split: str, commits: Commits) -> list[Path | str]:
+    """The files that `load_problems` would read, and the names of the built-in sets. No row is read."""
+    sources: list[Path | str] = []
+    for part in split_specs(spec):
+        if _is_built_in(part):
+            sources.append(part)
+            continue
+        files = find_files(_address(part, split), split, report=lambda text: None)
+        sources += [local_path(file, commits) for file in files.values()]
+    return list(dict.fromkeys(sources))
+
+
+def read_again(problems: list[Problem], instruction: str, **flags: Any) -> list[Problem]:
+    """The problems that the same rows give under other flags of `load_problems`. A built-in problem has no row."""
+    reader = RowReader(**flags, flags_may_miss=True)
+    again = [reader.read(problem.row, problem.source, []) if problem.row else problem for problem in problems]
+    return [with_instruction(problem, instruction) for problem in again]
 
 
 def split_specs(specs: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from configurator import InputError
 from data.files import HEADER_ADVICE, MAX_CHARS, is_missing, parse_list
-from data.golds import read_golds, restore_backslashes, same_gold, single_gold, without_wrapper
+from data.golds import read_golds, restore_backslashes, same_gold
 from engine.chat import CONTROL_TOKEN, Problem
 
 # The usual columns, in order of preference. A dot reaches into a nested column, as in verl's schema. The last of each
@@ -78,7 +78,7 @@ class RowReader:
         prompt = template if template and "{question}" not in template else self._question_cell(row)
         question, history = _split_messages(prompt)
         column, cell = self._answer_cell(row)
-        answer, *alternatives = self.golds(column, cell, notes)
+        answer, *alternatives = read_golds(column, restore_backslashes(cell, notes), self.need_answer, notes)
 
         # 2. Add the story and the options, unless the template lays them out. A list of messages is complete.
         story_columns, option_columns = _part_columns(tuple(row), bool(_LETTER.fullmatch(answer)))
@@ -123,9 +123,6 @@ class RowReader:
         if not name and (self.need_answer or self.answer_names == (self.answer_column,)):
             raise _missing("answer", self.answer_names, row)
         return name, value
-
-    def golds(self, column: str, cell: Any, notes: list[str]) -> list[str]:
-        return read_golds(column, restore_backslashes(cell, notes), self.need_answer, notes)
 
     def agree(self, first: Problem, second: Problem) -> bool:
         """Whether the golds of two rows with one question are the same answer."""
@@ -431,41 +428,3 @@ def _fill_template(template: str, row: Row, question: str) -> str:
         return _cell_text(parse_list(value))
 
     return _FIELD.sub(fill, template)
-
-
-# A stored run keeps reading its files as it began. Add a class here when a change gives other problems.
-
-
-class _ThirdReader(RowReader):
-    """It restores no backslash, and takes only the first gold of a list."""
-
-    def golds(self, column: str, cell: Any, notes: list[str]) -> list[str]:
-        return read_golds(column, cell, self.need_answer, notes)[:1]
-
-
-class _SecondReader(RowReader):
-    """It keeps a gold with several items or boxes as text, and compares golds by their spelling."""
-
-    def golds(self, column: str, cell: Any, notes: list[str]) -> list[str]:
-        if self.need_answer:
-            cell = without_wrapper(cell)
-        return [single_gold(column, cell, self.need_answer)]
-
-    def agree(self, first: Problem, second: Problem) -> bool:
-        return first.answer.lstrip("0") == second.answer.lstrip("0")
-
-
-class _FirstReader(_SecondReader):
-    """It also takes the question column alone and as written, and parses no list that is text."""
-
-    def read(self, row: Row, source: str, notes: list[str]) -> Problem:
-        if self.question_template or self.raw_prompts:  # a run that has these flags did not begin with this reader
-            return super().read(row, source, notes)
-        question, history = _split_messages(self._question_cell(row))
-        column, cell = self._answer_cell(row)
-        if self.need_answer and isinstance(cell, list) and len(cell) == 1:
-            cell = cell[0]
-        return Problem(question.strip(), single_gold(column, cell, self.need_answer), row, history, source)
-
-
-READERS = (_FirstReader, _SecondReader, _ThirdReader, RowReader)  # a run stores an index into these
