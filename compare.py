@@ -9,7 +9,6 @@ A seed gives every arm the same problems and random numbers, so differences are 
 """
 
 import glob
-import json
 import re
 import shlex
 from collections import defaultdict
@@ -20,15 +19,16 @@ from typing import Any
 
 import configurator
 import train
-from configurator import InputError, Settings
+from configurator import InputError
 from harness import plots
 from harness.code import changed_files
 from harness.differences import compare_evaluations
-from harness.evaluation import aligned, grader_of
+from harness.evaluation import aligned
 from harness.files import read_log, read_object, write_json
 from harness.intervals import format_interval, interval, paired
 from harness.launch import train_all
-from harness.settings import LOGGING, SCHEDULE, SPEED_ONLY, with_defaults
+from harness.settings import LOGGING, SCHEDULE, SPEED_ONLY
+from harness.upgrade import read_config
 
 arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
 common: str = ""  # presets and flags of train.py for every arm
@@ -43,12 +43,14 @@ out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the 
 
 _NO_EFFECT = (*SPEED_ONLY, *LOGGING, "change_lr", "change_code", "max_steps")  # a longer run takes the same first steps
 # A run's own book-keeping in config.json, beside each entry whose value is a list or a dict.
-_RECORDS = ("format", "version", "run_id", "marks", "working_dir", "code_copy", "reward_crc32", "own_head")
+_RECORDS = ("format", "version", "run_id", "working_dir", "code_copy", "scoring_code", "reward_crc32", "own_head")
 
 
 class StoredRun:
     def __init__(self, folder: Path) -> None:
-        stored = with_defaults(json.loads((folder / "config.json").read_bytes()))
+        stored = read_config(folder)
+        if not stored:
+            raise InputError(f"{folder} has no config.json of a run")
         self.folder = folder
         self.arm_folder = folder.parent if re.fullmatch(r"seed\d+", folder.name) else None  # as grpo, of grpo/seed0
         self.seed = stored["seed"]
@@ -59,13 +61,12 @@ class StoredRun:
             if name not in (*_RECORDS, "seed", "out_dir") and not isinstance(value, list | dict):
                 self.config[name] = value
         # Two runs that end with the same learning rate, or the same code, may have come to it in different ways.
-        changes = stored.get("changes", [])
+        changes = stored["changes"]
         self.config["changes"] = [change for change in changes if change["setting"] in SCHEDULE]
         self.code_changes = [change for change in changes if change["setting"] == "code"]
 
-        self.version = stored.get("version")  # runs of two versions have checksums of two kinds
-        without_version = stored.get("source_crc32", {}) | {"--reward's file": stored.get("reward_crc32", 0)}
-        self.code = stored.get("code", without_version)  # each file's checksum
+        self.version = stored["version"]
+        self.code = stored["code"]  # each file's checksum
 
     def flags(self, names: Iterable[str]) -> str:
         return " ".join(f"--{name}={self.config[name]}" for name in names)
@@ -165,7 +166,7 @@ def group_into_arms(stored: Iterable[StoredRun]) -> _Arms:
 
 
 def _differing_settings(stored: Collection[StoredRun]) -> list[str]:
-    """Among those that all the runs have stored, since older runs lack some."""
+    """Among those that all the runs have, since a fork may add one."""
     shared = set.intersection(*[set(run.config) for run in stored])
     return [name for name in sorted(shared) if len({repr(run.config[name]) for run in stored}) > 1]
 
@@ -248,7 +249,7 @@ def _report_metric(by_arm: _Arms, key: str) -> dict[str, object]:
         rows = [next(row for row in run.log if row["step"] == last_step and key in row) for run in seed_runs]
         final[arm] = {run.seed: row[key] for run, row in zip(seed_runs, rows, strict=True)}
         if score := re.fullmatch(r"eval/(.+)/.+", key):
-            functions = {grader_of(row, score[1], Settings(**seed_runs[0].config)) for row in rows}
+            functions = {row.get(f"eval/{score[1]}/grader", "?") for row in rows}
             graders[arm] = ", ".join(sorted(functions))
 
     first = next(iter(final))
@@ -297,7 +298,7 @@ def _plot_path(key: str) -> Path:
 
 
 def _require_ours(paths: Iterable[Path]) -> None:
-    """Refuse to replace a file that this script did not write. An older plot has no mark, but results.json lists it."""
+    """Refuse to replace a file, unless results.json lists it or it has the mark of our plots."""
     listed = []
     if results := _own_results(Path(out_dir)):
         listed = [Path(out_dir, "results.json"), *map(_plot_path, results)]

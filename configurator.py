@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+from typing import Any, Literal, NamedTuple, NoReturn, cast, get_args, get_origin
 
 _PRESETS = Path(__file__).parent / "config"
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
@@ -210,13 +210,34 @@ def defaults(script: dict[str, Any]) -> dict[str, Any]:
     return {name: script[name] for name in _declared(script)}
 
 
+class _Globals:
+    """A script's globals as settings.<name>. It holds no copy, so a change to either is a change to both."""
+
+    def __init__(self, script: dict[str, Any]) -> None:
+        object.__setattr__(self, "_script", script)
+        object.__setattr__(self, "_flags", list(_declared(script)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._script:
+            raise AttributeError(f"there is no setting {name!r}")
+        return self._script[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._script[name] = value
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """vars(settings) gives the value that each flag has now."""
+        return {name: self._script[name] for name in self._flags}
+
+
 @contextmanager
 def applied(script: dict[str, Any], values: dict[str, Any]) -> Iterator[Settings]:
-    """Set a script's globals for one run, and yield all its settings. The defaults return afterwards."""
+    """Set a script's globals for one run, and yield them as its settings. The defaults return afterwards."""
     before = defaults(script)
     script.update(values)
     try:
-        yield Settings(**before | values)
+        yield cast(Settings, _Globals(script))
     finally:
         script.update(before)
 

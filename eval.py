@@ -5,8 +5,8 @@ python eval.py --rescore=eval.responses.jsonl --strict=false
 """
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,26 +15,27 @@ import torch
 
 import configurator
 from configurator import InputError, Settings, short_errors
-from data.files import Sources
-from data.problems import INSTRUCTION, set_names
+from data.problems import INSTRUCTION, Benchmarks, set_names, split_specs
 from engine.chat import Chat
 from engine.memory import tune_allocator
 from engine.ranks import Device, Dtype, Ranks, Report, joined
-from harness import evaluation, sets
-from harness.custom_rewards import RewardError
-from harness.evaluation import ANSWERING, GRADING, READING
-from harness.files import atomic, read_object
-from harness.grading import Grader, has_text_prompts
-from harness.origin import Origin
+from harness import code, evaluation, sets, upgrade
+from harness.custom_rewards import RewardError, reward_terms
+from harness.evaluation import ANSWERING
+from harness.exports import write_mark
+from harness.files import atomic
+from harness.grading import Grader, functions_named, has_text_prompts, load_grader, log_names
+from harness.origin import ModelsRun, find_origin, find_run, locate, working_dirs
 from harness.prompts import benchmark_prompts
 from harness.responses import Output, Record, Responses, problem_of, read_responses
-from harness.settings import MARK, MAX_EVAL_SAMPLES, run_settings, train_defaults
+from harness.settings import MARK, MAX_EVAL_SAMPLES, train_defaults
 from harness.signals import Stopped, stop_requests
 from pretrained.loading import export_model, speed_up
 from rollout import MORE_ROOM, sampling_from
 
 model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id, folder, or a run's checkpoint
 as_trained: bool = False  # take the settings of the run that --model is from; flags still win
+change_code: bool = False  # score a run's model under other code than the run's, and record that
 export: str = ""  # score nothing, and write --model into this new folder, as transformers reads it
 data: str = "arithmetic"  # comma-separated names, files or hf://owner/repo/file
 limit: int = 0  # use only each set's first problems; 0 uses all
@@ -54,7 +55,7 @@ top_p: float = 0.95  # 1 turns it off
 seed: int = 0  # of the draws
 reward: str = ""  # file.py:function, in place of the built-in verifier; or several: verifier,a.py:f*0.2
 verified: str = ""  # names of sets that the built-in verifier grades, and not --reward
-scored_by: str = ""  # the function of --reward whose verdict the scores count; by default it is chosen
+scored_by: str = ""  # the function of --reward that says whether an answer is right, where several could
 strict: bool = True  # false also accepts an unmarked closing number or formula
 out: str = "eval.json"  # the scores; the responses go beside it, as eval.responses.jsonl
 rescore: str = ""  # grade this file of responses again, without a model; --out is then <name>.rescored.json
@@ -68,16 +69,11 @@ kernels: bool = True  # on the CPU, run nn.Linear and nn.RMSNorm in engine/kerne
 timeout_minutes: float = 240.0  # how long a rank waits for the others
 
 
-_Config = dict[str, Any]  # the config.json of the run that --model is from. For any other model, it is empty.
-
-
-def _score(settings: Settings, run: _Config, step: int | None, own_sets: bool, ranks: Ranks) -> None:
-    grader = Grader.from_settings(settings)
-    if run:
-        _note_differences(run, settings, ranks.say)
-        _prepare_reward(grader, run, step)
+def _score(settings: Settings, run: ModelsRun | None, own_sets: bool, ranks: Ranks) -> None:
+    """`run` is the one that --model is from, if any. With `own_sets`, the model is scored on that run's sets."""
+    grader = load_grader(settings)
     output = Output(out)
-    sampled = read_responses(Path(rescore)).items() if rescore else _sample(settings, run, step, own_sets, ranks)
+    sampled = _saved_responses(grader) if rescore else _sample(settings, grader, run, own_sets, ranks)
     scores: dict[str, evaluation.Scores] = {}
     responses: Responses = {}
     for name, records in sampled:
@@ -99,22 +95,31 @@ def _score(settings: Settings, run: _Config, step: int | None, own_sets: bool, r
     ranks.say(f"scores: {output.scores}\nresponses: {output.responses}")
 
 
+def _saved_responses(grader: Grader) -> Iterator[tuple[str, list[Record]]]:
+    """They keep the record of the code that sampled them, and get that of the code that grades them now."""
+    grading = {name: crc for name, crc in code.scoring_code(grader.files).checksums.items() if code.grades(name)}
+    for name, records in read_responses(Path(rescore)).items():
+        for record in records:
+            sampling = {file: crc for file, crc in record.get("code", {}).items() if not code.grades(file)}
+            record["code"] = sampling | grading
+        yield name, records
+
+
 def _sample(
-    settings: Settings, run: _Config, step: int | None, own_sets: bool, ranks: Ranks
+    settings: Settings, grader: Grader, run: ModelsRun | None, own_sets: bool, ranks: Ranks
 ) -> Iterator[tuple[str, list[Record]]]:
-    # 1. The problems come first, since a fault in them shows sooner than the weights load.
-    if own_sets:
-        changes = {name: getattr(settings, name) for name in (*READING, "reward", "verified")}
-        benchmarks = sets.stored_benchmarks(run, changes | {"eval_limit": limit}, ranks.say)
+    # 1. The code and the problems come first, since a fault in them shows sooner than the weights load.
+    this_code = code.scoring_code(grader.files)
+    about: Record = {"step": None, "code": this_code.checksums}
+    if run:
+        _note_differences(run, settings, ranks.say)
+        about |= {"step": run.step, "changed_code": _changed_code(run, this_code)}
+        benchmarks = _benchmarks_for(run, settings, grader, own_sets, ranks.say)
     else:
-        commits = sets.recorded_commits(run) if as_trained else {}
-        benchmarks = sets.load_benchmarks(data, limit, settings, ranks.say, Sources(commits))
-    try:
-        trained_on = sets.trained_on(run, benchmarks) if as_trained else {}
-    except (InputError, OSError) as error:
-        ranks.say(f"warning: the scores may include problems that the run trained on; its data is unknown: {error}")
-        trained_on = {}
-    origin = Origin(model, transformers_layers)
+        if Path(model, MARK).is_file():
+            ranks.say(f"warning: {model} is not in its run's folder, so that run's code and problems are not checked")
+        benchmarks = _read_benchmarks(settings, {}, ranks.say)
+    origin = find_origin(model, transformers_layers)
     chat = Chat(origin.source, thinking, stop, keep_stop, raw_prompts)
     prompts = benchmark_prompts(benchmarks, chat, ranks.say)
 
@@ -122,15 +127,20 @@ def _sample(
     longest = max(len(prompt.ids) for part in prompts.values() for prompt in part)
     decoder = origin.load(ranks.device, longest + max_new_tokens, trainable=False, dtype=dtype)
     speed_up(decoder, compile=compile, kernels=kernels)
-    training = run if as_trained else train_defaults()  # a fork's sampler may read a flag that only train.py has
+    # A fork's sampler may read a flag that only train.py has.
+    training = run.config if run and as_trained else train_defaults()
     sampling = sampling_from(chat, Settings(**training | vars(settings)), top_p)
     for name in prompts:
         records = evaluation.sample_set(decoder, chat, name, prompts[name], sampling, settings, ranks)
-        for record in records:
-            record |= {"model": origin.full_name, "step": step}
-            if name in trained_on:
-                record["trained_on"] = record["problem"] in trained_on[name]
-        yield name, records
+        yield name, [record | about | {"model": origin.full_name} for record in records]
+
+
+def _read_benchmarks(settings: Settings, commits: dict[str, str], report: Report) -> Benchmarks:
+    benchmarks = {}
+    for name, spec in sets.evaluation_specs(data, settings).items():
+        problems = sets.load_set(spec, "test", sets.settings_of_set(name, settings), report, commits)
+        benchmarks[name] = problems[: limit or None]
+    return benchmarks
 
 
 def _settle_format(grader: Grader, records: list[Record]) -> None:
@@ -142,63 +152,116 @@ def _settle_format(grader: Grader, records: list[Record]) -> None:
         record["text_completions"] = grader.text_completions
 
 
-def _export() -> None:
+def _export(run: ModelsRun | None) -> None:
     folder = Path(export)
     if folder.is_file() or any(folder.glob("*")):
         raise InputError(f"--export={export} must be a new or empty folder")
-    origin = Origin(model, transformers_layers)
+    origin = find_origin(model, transformers_layers)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic(folder.resolve()) as unfinished:
         export_model(origin.load(torch.device("cpu")), origin.source, unfinished)
+        if run:
+            write_mark(unfinished, {"run_id": run.config["run_id"], "step": run.step})
 
 
 # The run that --model is from
 
 
-def _find_run(folder: Path) -> tuple[_Config, int | None]:
-    """The run whose model/, best/ or checkpoint this is, and the step, as far as they are known."""
-    if not folder.is_dir():
-        return {}, None
-    if folder.parent.name == "checkpoints":
-        return run_settings(folder.parent.parent), read_object(folder / "manifest.json").get("step")
-    run = run_settings(folder.parent)
-    last_step = run.get("max_steps") if folder.name == "model" else None  # for an export without a mark
-    return run, read_object(folder / MARK).get("step", last_step)
+def _changed_code(run: ModelsRun, this_code: code.Code) -> list[str]:
+    """The files that sample or grade in another way than the run's did. Another --reward is no change of code."""
+    if run.config["scoring_code"] is None:
+        return []
+    changed = code.edits_since(run.config["scoring_code"], run.config["version"], this_code)
+    if reward not in (run.config["reward"], _located_reward(run)):
+        changed = [name for name in changed if not name.startswith(code.REWARD)]
+    if changed and not change_code:
+        raise InputError(
+            f"{model} is from a run that sampled or graded with other code, which differs in {', '.join(changed)}. "
+            "Evaluate it under that code, or under its own script as docs/evaluation.md shows. "
+            "Or pass --change_code=true to score it under this code and record the change"
+        )
+    return changed
 
 
-def _trained_flags(run: _Config, chosen: dict[str, Any]) -> dict[str, Any]:
+def _benchmarks_for(run: ModelsRun, settings: Settings, grader: Grader, own_sets: bool, report: Report) -> Benchmarks:
+    """The sets, in which the problems that the run trained on are marked. The reward gets its arguments as it did."""
+    grader.state.global_step = run.config["max_steps"] if run.step is None else run.step
+    grader.state.max_steps = run.config["max_steps"]
+    training_data = _located_sets(run, run.config["data"])
+    eval_data = _located_sets(run, run.config["eval_data"]) if own_sets else ""
+    try:
+        config, kept = upgrade.open_sets(run.folder, run.config, training_data, eval_data, report)
+    except (InputError, OSError) as error:
+        if own_sets:
+            raise
+        report(f"warning: the scores may include problems that the run trained on; its data is unknown: {error}")
+        return _read_benchmarks(settings, {}, report)
+    if config["reward"]:
+        grader.text_completions = config["text_completions"]
+    if not own_sets:
+        benchmarks = _read_benchmarks(settings, kept.commits if as_trained else {}, report)
+        return sets.mark_trained_on(benchmarks, kept.training.problems, config["instruction"])
+
+    benchmarks = kept.benchmarks(limit)
+    for name, problems in benchmarks.items():
+        now = sets.settings_of_set(name, settings)
+        if sets.reading_flags(now) != sets.reading_flags(sets.settings_of_set(name, Settings(**config))):
+            benchmarks[name] = sets.reworded(problems, now)
+    return benchmarks
+
+
+def _located_sets(run: ModelsRun, specs: str) -> str:
+    return ",".join(locate(run.folder, run.config, spec) for spec in split_specs(specs))
+
+
+def _located_reward(run: ModelsRun) -> str:
+    """The run's --reward, with paths that hold from this folder too."""
+    terms = reward_terms(run.config["reward"])
+    files = {term.source: locate(run.folder, run.config, term.source) for term in terms if term.source.endswith(".py")}
+    if all(os.path.abspath(file) == os.path.abspath(located) for file, located in files.items()):
+        return run.config["reward"]
+    spelled = []
+    for term in terms:
+        label = term._replace(source=files.get(term.source, term.source)).label
+        spelled.append(label if term.weight == 1 else f"{label}*{term.weight:.15g}")
+    return ",".join(spelled)
+
+
+def _trained_flags(run: ModelsRun | None, chosen: dict[str, Any]) -> dict[str, Any]:
     """What --as_trained sets, beside the flags that were chosen."""
-    if not run or not ("data" in chosen or run["eval_data"] or run["validation"]):
-        raise InputError("--as_trained needs a --model in a run's folder, and --data if that run had no evaluation")
-    flags = evaluation.under_eval_names(run)
-    if "reward" in chosen:
-        del flags["scored_by"]  # it names a function of the run's reward
+    if not run or not ("data" in chosen or run.config["eval_data"] or run.config["validation"]):
+        raise InputError("--as_trained needs a model that a run saved, and --data if that run had no evaluation")
+    config = run.config
+    flags = evaluation.under_eval_names(config)
+    flags["reward"] = chosen.get("reward", _located_reward(run))
+    flags["scored_by"] = _scored_by(config, flags["reward"])
+    sys.path += map(str, working_dirs(run.folder, config))  # where the reward found its modules
     if "data" not in chosen:
-        return flags | {"data": run["eval_data"], "limit": run["eval_limit"]}
+        return flags | {"data": config["eval_data"], "limit": config["eval_limit"]}
 
     # The verifier keeps the sets that the run gave it. A file's name depends on the other sets, so its path counts too.
-    names = sets.verified_sets(Settings(**run))
-    paths = {os.path.abspath(spec) for name, spec in set_names(run["eval_data"]).items() if name in names}
+    names = sets.verified_sets(Settings(**config))
+    paths = {os.path.abspath(spec) for name, spec in set_names(config["eval_data"]).items() if name in names}
     kept = [name for name, spec in set_names(chosen["data"]).items() if name in names or os.path.abspath(spec) in paths]
     return flags | {"verified": ",".join(kept)}
 
 
-def _note_differences(run: _Config, settings: Settings, report: Report) -> None:
-    names = (*GRADING, *ANSWERING, "instruction", "system_prompt", "raw_prompts")
-    if flags := [f"--{name}={run[name]!r}" for name in names if run[name] != getattr(settings, name)]:
-        report(f"note: this model was trained with {' '.join(flags)}; --as_trained takes its run's settings")
+def _scored_by(then: dict[str, Any], reward_now: str) -> str:
+    """The --scored_by of earlier settings, if today's reward has that function, though perhaps at another path."""
+    terms = reward_terms(then.get("reward", ""))
+    for position in functions_named(then.get("scored_by", ""), terms):
+        name = log_names(terms)[position]
+        if functions_named(name, reward_terms(reward_now)):
+            return name
+    return ""
 
 
-def _prepare_reward(grader: Grader, run: _Config, step: int | None) -> None:
-    """A reward is told how far training had come, and gets completions in the format that it got then."""
-    grader.state.global_step = run["max_steps"] if step is None else step
-    grader.state.max_steps = run["max_steps"]
-    if not run["reward"]:
+def _note_differences(run: ModelsRun, settings: Settings, report: Report) -> None:
+    if as_trained:
         return
-    grader.text_completions = run.get("text_completions")
-    if grader.text_completions is None and as_trained:  # it follows from the training data
-        with suppress(InputError, OSError):
-            grader.text_completions = has_text_prompts(sets.stored_problems(run))
+    names = ("reward", "strict", "scored_by", *ANSWERING, "instruction", "system_prompt", "raw_prompts")
+    if flags := [f"--{name}={run.config[name]!r}" for name in names if run.config[name] != getattr(settings, name)]:
+        report(f"note: this model was trained with {' '.join(flags)}; --as_trained takes its run's settings")
 
 
 # The flags
@@ -213,6 +276,8 @@ def _implied_by(chosen: dict[str, Any]) -> dict[str, Any]:
         first, *_ = next(iter(read_responses(Path(chosen["rescore"])).values()))
         then = first.get("settings", {})
         implied["strict"] = bool(then.get("strict", strict))
+        implied["verified"] = then.get("verified", "")
+        implied["scored_by"] = _scored_by(then, chosen.get("reward", ""))
         if then.get("reward") and "reward" not in chosen:  # code that a file names is never run unasked
             print(f"note: the verifier grades these responses, unless you give their --reward={then['reward']!r} again")
     elif chosen.get("data", data) in ("arithmetic", "arithmetic-validation"):
@@ -236,7 +301,7 @@ def _check(settings: Settings, own_sets: bool) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     with short_errors(InputError, OSError, MemoryError, RewardError):
         chosen = configurator.parse(globals(), argv)
-        run, step = _find_run(Path(os.path.abspath(chosen.get("model", model))))
+        run = find_run(chosen.get("model", model))
         own_sets = chosen.get("as_trained", False) and "data" not in chosen
         if chosen.get("as_trained"):
             chosen = _trained_flags(run, chosen) | chosen
@@ -245,9 +310,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             tune_allocator(device)
             with joined(timeout_minutes, device) as ranks:
                 if export:
-                    ranks.first(_export)
+                    ranks.first(lambda: _export(run))
                 else:
-                    _score(settings, run, step, own_sets, ranks)
+                    _score(settings, run, own_sets, ranks)
 
 
 if __name__ == "__main__":

@@ -23,18 +23,19 @@ from data.problems import INSTRUCTION, pick
 from engine.memory import out_of_memory_advice
 from engine.ranks import Device, Dtype
 from harness.custom_rewards import RewardError
-from harness.dry_run import preflight
-from harness.loop import Loop
+from harness.dry_run import dry_run_report
 from harness.metrics import StepReport
-from harness.run import Run, open_run
+from harness.run import Run
 from harness.settings import check_settings
+from harness.start import begin, open_run
+from harness.summary import summary
 from harness.variance import baseline_variances
 from model import Model
 from pretrained.loading import speed_up
 from rcc import Against, Delta, Pool
 from rollout import Group
 
-# Each annotated global is a flag, and update.py reads it as settings.<name>.
+# Each annotated global is a flag. Other files read it as settings.<name>, so a change in the loop reaches them too.
 
 # What to train. With --data=arithmetic, and only then, config/arithmetic.py replaces some of these defaults.
 model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder, a hub id, or id@revision
@@ -50,6 +51,7 @@ keep_stop: bool = False  # rewards see the stop string too, as one that checks f
 thinking: bool | None = None  # the chat template's enable_thinking
 max_prompt_tokens: int = 1024  # longer training prompts are left out
 reward: str = ""  # file.py:function, in place of the built-in verifier; or several: verifier,a.py:f*0.2
+scored_by: str = ""  # the function of --reward that says whether an answer is right, where several could
 strict: bool = True  # false also accepts an unmarked closing number or formula
 out_dir: str = "out"  # logs, checkpoints and the trained model
 change_code: bool = False  # let the run in out_dir go on under edited code, and record that
@@ -94,7 +96,6 @@ eval_data: str = ""  # comma-separated, like --data
 validation: int = 0  # problems to hold out of --data; the model that is best on them is kept
 train_on_test: bool = False  # keep in --data the problems that an evaluation set has too
 verified: str = ""  # names of evaluation sets that the built-in verifier grades, and not --reward
-scored_by: str = ""  # the function of --reward whose verdict the evaluations count; by default it is chosen
 eval_every: int = 50  # steps; also before and after training; 0 turns evaluation off
 eval_at_start: bool = True  # false skips the evaluation before training, which the arms of a comparison share
 eval_limit: int = 0  # use only each set's first problems; 0 uses all
@@ -185,16 +186,16 @@ def _train(run: Run, settings: update.Settings) -> None:
     decoder, reference = run.load_models(update.needs_reference(settings))
     trained = [p for p in decoder.parameters() if p.requires_grad]  # freeze layers or add adapters above this line
     optimizer = run.optimizer(torch.optim.AdamW, trained, lr=lr, weight_decay=weight_decay, fused=True)
-    peak_lrs = [param_group["lr"] for param_group in optimizer.param_groups]
+    lr_factors = [param_group["lr"] / lr if lr else 1.0 for param_group in optimizer.param_groups]
     speed_up(decoder, reference, compile=compile, kernels=kernels)
-    loop = Loop(run, decoder, reference, optimizer)  # this loads the newest checkpoint, if there is one
+    loop = begin(run, decoder, reference, optimizer)  # this loads the newest checkpoint, if there is one
     policy = loop.policy  # the decoder, inside DDP on several ranks
 
     for step in loop.steps():
         start = time.perf_counter()
         report = StepReport(settings)
-        for param_group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
-            param_group["lr"] = peak * schedule(step)
+        for param_group, factor in zip(optimizer.param_groups, lr_factors, strict=True):
+            param_group["lr"] = factor * lr * schedule(step)
         metrics = {"step": step, "lr": optimizer.param_groups[0]["lr"], "skipped": 0}
 
         # 1. Sample G answers to each question, and grade them.
@@ -258,13 +259,15 @@ def settings_from(argv: Sequence[str] | None) -> update.Settings:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with configurator.short_errors(configurator.InputError, MemoryError, RewardError):
-        settings = settings_from(argv)
-        if settings.dry_run:
-            return preflight(settings)
-        with configurator.applied(globals(), vars(settings)), open_run(settings) as run:
-            if not run.start.finished:
-                _train(run, update.Settings(**vars(settings), extra_loss=extra_loss, state=run.state))
-            run.summarise()
+        chosen = vars(settings_from(argv))
+        with configurator.applied(globals(), chosen) as settings:
+            if dry_run:
+                return dry_run_report(settings, globals())
+            with open_run(settings, globals()) as run:
+                settings.state = run.state
+                if not run.finished:
+                    _train(run, settings)
+                run.ranks.say(run.ranks.first(lambda: summary(run.folder, settings)))
 
 
 if __name__ == "__main__":

@@ -49,6 +49,8 @@ def needs_reference(settings: Settings) -> bool:
 
 def prepare(graded: list[Group], settings: Settings, chat: Chat, model: Model, reference: Model | None) -> Groups:
     """Add the overlong penalty, the contexts and ref_logp. `model` must still be π_old, the policy that sampled."""
+    if needs_reference(settings) and reference is None:
+        raise ValueError("the settings now need π_ref, which was not loaded; start with a --kl_coef above 0")
     for number, group in enumerate(graded):
         if bicc.OBJECTIVES[settings.algo].overlong:
             _add_overlong_penalty(group, settings)

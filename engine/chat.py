@@ -45,7 +45,7 @@ class Problem:
     frame: tuple[str, str] | None = None  # of a raw prompt: the text around the question, in place of a chat template
     alternatives: tuple[str, ...] = ()  # further golds, each as right as `answer`
     cue: str = ""  # of a raw prompt: the words that --question_template puts after its last field, such as "\nA:"
-    id: str = ""  # its name within a run, such as "train/17"
+    id: int = 0  # its position among the problems of --data, or of its evaluation set, as they were read
     trained_on: bool = False  # of an evaluation's problem: the run trains on it too
 
 

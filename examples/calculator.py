@@ -2,6 +2,7 @@
 
     python -m examples.calculator
     python -m examples.calculator --bicc=true --rcc=true --out_dir=out/calculator-both
+    python -m examples.calculator eval --model=out/calculator/model --as_trained
 
 SmolLM2-135M learns products that are too large for it alone, and take two calls. The results are not the policy's
 tokens, so they count in nothing. docs/forking.md has the scores.
@@ -19,6 +20,7 @@ from functools import partial
 from itertools import combinations
 from pathlib import Path
 
+import eval as evaluation
 import rollout
 import train
 from engine.chat import Chat, Prompt
@@ -99,6 +101,9 @@ def write_task() -> None:
 
 
 if __name__ == "__main__":
-    write_task()
     rollout.respond = respond
-    train.main([*SETTINGS.split(), *sys.argv[1:]])
+    if sys.argv[1:2] == ["eval"]:  # the model needs its tool in an evaluation too
+        evaluation.main(sys.argv[2:])
+    else:
+        write_task()
+        train.main([*SETTINGS.split(), *sys.argv[1:]])

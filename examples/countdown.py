@@ -23,7 +23,7 @@ _EXAMPLES = {
 
 
 def correct(completions: list[Any], numbers: list[list[int]], target: list[int], **_: Any) -> list[float]:
-    """Whether the first calculation uses the numbers and gives the target. As the first reward, this is the verdict."""
+    """Whether the first calculation uses the numbers and gives the target. --scored_by makes this the verdict."""
     rewards = []
     for messages, given, wanted in zip(completions, numbers, target, strict=True):
         rewards.append(float(_reaches(messages[0]["content"], given, wanted)))

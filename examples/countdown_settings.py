@@ -3,6 +3,7 @@
 data = "countdown.jsonl"
 instruction = ""
 reward = "examples/countdown.py:correct,examples/countdown.py:tidy*0.2"
+scored_by = "correct"
 out_dir = "out/countdown"
 validation = 40
 max_new_tokens = 14

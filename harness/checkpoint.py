@@ -25,7 +25,7 @@ from configurator import InputError
 from engine.ranks import Ranks
 from harness.files import atomic, checksum, read_object, remove
 
-FORMAT = 1
+FORMAT = 1  # of a checkpoint
 _NUMBER = ".number"  # ends the key of a state that is no tensor, as in some optimizers that a fork may use
 _OUR_FILES = re.compile(r"(manifest|state)\.json|(rank-\d+|state)\.safetensors")
 _RESUMED = "resumed_from_checkpoint"  # an attribute of each weight that a resume has loaded

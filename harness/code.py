@@ -1,83 +1,95 @@
-"""The code that decides a run's results: ours, the script that was run, and the reward with its local imports.
+"""The code behind a number: a checksum of each file that can change a gradient or a score.
 
-A run keeps a copy of it, and a checksum of each file in which comments, docstrings and layout do not count.
+Those are the files listed here, the reward, and any file whose functions have replaced ours, each with the local
+files that it imports. Comments, docstrings and layout do not count. A run keeps a copy of the listed files alone,
+since a user's may hold a secret.
 """
 
 import ast
 import importlib.util
+import inspect
 import re
 import sys
 import sysconfig
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from functools import cache
-from importlib.machinery import ModuleSpec
+from dataclasses import dataclass, is_dataclass
+from functools import cache, partial
 from os.path import commonpath
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from configurator import flag_nodes
 from harness.files import atomic, value_checksum
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 ROOT = Path(__file__).resolve().parent.parent
+SCRIPT = "script/"  # begins the name of a file whose functions have replaced ours
+REWARD = "reward/"  # begins the name of a reward's file
+
+_GRADING = ("reward.py", "harness/grading.py", "harness/custom_rewards.py")
+_SCORING = (  # these sample or grade an answer
+    *_GRADING,
+    *("model.py", "rollout.py", "harness/evaluation.py", "harness/origin.py"),
+    *("engine/attention.py", "engine/chat.py", "engine/cuda_graphs.py", "engine/kernels.c", "engine/kernels.py"),
+    *("engine/lora.py", "engine/precision.py", "engine/transformers_model.py", "engine/tree.py"),
+    *("pretrained/decoder.py", "pretrained/loading.py", "pretrained/other_families.py"),
+)
+_TRAINING = (  # these can change a gradient, and no score of a given model
+    *("train.py", "update.py", "bicc.py", "rcc.py", "data/problems.py", "harness/prompts.py", "harness/run.py"),
+    *("engine/logprobs.py", "engine/memory.py", "engine/passes.py", "engine/ranks.py"),
+)
+_AROUND = ("__init__.py", "__main__.py", "configurator.py", "compare.py", "eval.py")  # like the rest of _FOLDERS
+_FOLDERS = ("data", "engine", "harness", "pretrained")
 
 _PYTHON = Path(sysconfig.get_path("stdlib")).resolve()
 _LIBRARIES = ("torch", "transformers")  # too large to follow, even where they are installed from a checkout
 _PACKAGE = "bicc_rcc."  # begins our imports in the installed package, and not in a checkout
-_SCRIPT = "script/"
-_REWARD = "reward/"
 
-# Our files that only launch, store or show a run. All else that train.py imports is its code.
-_AROUND = """
-    __init__.py __main__.py configurator.py compare.py eval.py pretrained/hub.py
-    harness/checkpoint.py harness/code.py harness/dry_run.py harness/estimate.py harness/exports.py harness/files.py
-    harness/launch.py harness/metrics.py harness/plots.py harness/resume.py harness/runfolder.py harness/settings.py
-    harness/signals.py harness/trackers.py harness/variance.py harness/intervals.py harness/responses.py
-"""
+Checksums = dict[str, int]  # by names such as "update.py", "script/parting.py" and "reward/judge.py"
 
 
-class Source(NamedTuple):
-    path: Path
-    contents: bytes  # as they were at the start, since the file may be edited for the next run while this one loads
-    checksum: int
+@dataclass(frozen=True)
+class Code:
+    checksums: Checksums
+    paths: dict[str, Path]
+    copies: dict[str, bytes]  # our files as they were at the start, since one may be edited while the model loads
 
 
-Code = dict[str, Source]  # by names such as "update.py", "script/parting.py" and "reward/judge.py"
+def scoring_code(reward_files: list[Path]) -> Code:
+    """All that samples or grades an answer. Call this once the reward is imported."""
+    return _read_code(_SCORING, reward_files, {})
 
 
-def program_code() -> Code:
-    """Ours, and the script that was run, if that is the user's own."""
-    code = {}
-    unimported = [ROOT / "harness/prompts.py", *ROOT.glob("engine/*.c")]  # by train.py and the rest of its code
-    for path, source in _with_imports([ROOT / "train.py", *unimported], known=()).items():
-        name = path.relative_to(ROOT).as_posix() if path.is_relative_to(ROOT) else _SCRIPT + path.name
-        code[name] = source
-    script = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()  # a notebook has none
-    if _is_local(script):
-        code |= _users_code(_SCRIPT, [script], code)
-    return code
+def training_code(reward_files: list[Path], train_globals: dict[str, Any]) -> Code:
+    """That, and all that leads from the answers to a gradient."""
+    return _read_code((*_SCORING, *_TRAINING), reward_files, {"train.py": train_globals})
 
 
-def with_reward(code: Code, files: list[Path]) -> Code:
-    """Call this once the reward is imported, since that decides where its own imports are found."""
-    return code | _users_code(_REWARD, [file.resolve() for file in files], code)
+def _read_code(listed: Collection[str], reward_files: list[Path], namespaces: dict[str, dict[str, Any]]) -> Code:
+    # 1. Our files, and any new file that a fork's edit imports.
+    ours = [ROOT / name for name in listed if (ROOT / name).is_file()]  # the CPU kernels may be deleted
+    paths = {}
+    for path in _with_imports(ours):
+        name = path.relative_to(ROOT).as_posix() if path.is_relative_to(ROOT) else SCRIPT + path.name
+        paths[name] = path
+
+    # 2. What a script has replaced in them, and the files that the replacements come from.
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.startswith(str(ROOT)) and Path(file) in ours:
+            namespaces.setdefault(Path(file).relative_to(ROOT).as_posix(), vars(module))
+    replaced, script_files = _replacements(namespaces)
+    paths |= _users_files(SCRIPT, script_files, paths.values())
+
+    # 3. The reward.
+    paths |= _users_files(REWARD, [file.resolve() for file in reward_files], paths.values())
+    checksums = replaced | {name: file_checksum(path) for name, path in paths.items()}
+    copies = {name: paths[name].read_bytes() for name in listed if name in paths}
+    return Code(dict(sorted(checksums.items())), paths, copies)
 
 
-def _users_code(prefix: str, entries: list[Path], known: Code) -> Code:
-    sources = _with_imports(entries, [source.path for source in known.values()])
-    if not sources:
-        return {}
-    folder = commonpath([path.parent for path in sources])
-    return {prefix + path.relative_to(folder).as_posix(): source for path, source in sources.items()}
-
-
-def checksums(code: Code) -> dict[str, int]:
-    return {name: code[name].checksum for name in sorted(code)}
-
-
-def changed_files(then: dict[str, int], now: dict[str, int]) -> list[str]:
+def changed_files(then: Checksums, now: Checksums) -> list[str]:
     """The names that differ between two sets of checksums. A file that only has another name is the same."""
     edited = [name for name in then.keys() & now.keys() if then[name] != now[name]]
     gone = [name for name in then.keys() - now.keys() if then[name] not in now.values()]
@@ -85,53 +97,136 @@ def changed_files(then: dict[str, int], now: dict[str, int]) -> list[str]:
     return sorted(edited + gone + new)
 
 
-def edits_since(config: dict[str, Any], code: Code) -> list[str]:
-    """The files that differ from those of a stored run, apart from what an upgrade has brought."""
-    if "code" not in config:
-        return []
-    changed = changed_files(config["code"], checksums(code))
-    if config["version"] == VERSION:
+def edits_since(then: Checksums, version: str | None, code: Code) -> list[str]:
+    """The files that differ from a run's. Under another version, our own files and examples are expected to."""
+    changed = changed_files(then, code.checksums)
+    if version == VERSION:
         return changed
-    examples = [name for name in config["code"] if name in code and code[name].path.parent == ROOT / "examples"]
-    return [name for name in changed if name.startswith((_SCRIPT, _REWARD)) and name not in examples]
+    examples = [name for name, path in code.paths.items() if name in then and path.parent == ROOT / "examples"]
+    return [name for name in changed if name.startswith((SCRIPT, REWARD)) and name not in examples]
+
+
+def grades(name: str) -> bool:
+    """Whether this entry of the checksums is of code that grades, and not of code that samples."""
+    return name in _GRADING or name.startswith((REWARD, "reward.", "grading."))
 
 
 def copy_name(code: Code) -> str:
     """The place of the copy in a run's folder. Other code has another place, so no copy is ever replaced."""
-    numbers = sorted(checksums(code).values())
-    return f"code/{value_checksum(numbers):08x}"
+    return f"code/{value_checksum(sorted(code.checksums.values())):08x}"
 
 
 def keep_copy(code: Code, run: Path) -> None:
     folder = run / copy_name(code)
     if folder.exists():
         return
-    with atomic(folder) as partial:
-        for name, source in code.items():
-            copy = partial / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            is_private = source.path.exists() and not source.path.stat().st_mode & 0o044  # as a file of keys may be
-            copy.touch(0o600 if is_private else 0o666)
-            copy.write_bytes(source.contents)
+    with atomic(folder) as unfinished:
+        for name, contents in code.copies.items():
+            (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
+            (unfinished / name).write_bytes(contents)
 
 
-# Following import statements, also those inside functions that have not yet run
+# What a script has replaced
 
 
-def _with_imports(entries: list[Path], known: Collection[Path]) -> dict[Path, Source]:
-    around = {ROOT / name for name in _AROUND.split()}
-    sources: dict[Path, Source] = {}
-    waiting = list(entries)
-    while waiting:
-        path = waiting.pop()
-        if path in sources or path in known or path in around:
-            continue
-        contents = path.read_bytes()
-        checksum, imports = _parse(contents, path.suffix, has_flags=path == ROOT / "train.py")
-        sources[path] = Source(path, contents, checksum)
-        files = {file for name in imports for file in _files_of(name, path)}
-        waiting += filter(_is_local, sorted(files - sources.keys()))
-    return sources
+def _replacements(namespaces: dict[str, dict[str, Any]]) -> tuple[Checksums, list[Path]]:
+    """A checksum of each global that holds a user's function, as "rollout.respond", and those functions' files.
+
+    The constants of bicc.py get one too, since a script can set its words and objectives without any function.
+    """
+    checksums = {}
+    files = set()
+    for file, namespace in namespaces.items():
+        for name, value in _without_dunders(namespace).items():
+            parts = list(_parts(value, seen=set()))
+            theirs = {path for path in map(_defining_file, parts) if path and _is_users(path)}
+            if theirs or (file == "bicc.py" and name.isupper()):
+                described = [getattr(part, "__qualname__", None) or _if_plain(part) for part in parts]
+                checksums[f"{Path(file).stem}.{name}"] = value_checksum([name, described])
+                files |= theirs
+    return checksums, sorted(files)
+
+
+def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
+    """A value, and all that it holds: its items, the methods of one of our classes, or the function that it wraps."""
+    yield value
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    inside: Collection[Any] = []
+    if isinstance(value, dict):
+        inside = [*value, *value.values()]
+    elif isinstance(value, list | tuple):
+        inside = value
+    elif isinstance(value, partial):
+        inside = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, type):
+        file = _defining_file(value)
+        inside = _without_dunders(vars(value)).values() if file and _is_ours(file) else []
+    elif is_dataclass(value):
+        inside = getattr(value, "__dict__", {}).values()
+    elif callable(value) or isinstance(value, property | classmethod):
+        inside = [getattr(value, name) for name in ("__wrapped__", "__func__", "fget") if hasattr(value, name)]
+    for item in inside:
+        yield from _parts(item, seen)
+
+
+def _without_dunders(namespace: Any) -> dict[str, Any]:
+    """Python's own entries, such as __doc__, are left out. A method such as __init__ stays."""
+    return {name: value for name, value in namespace.items() if not name.startswith("__") or inspect.isfunction(value)}
+
+
+def _if_plain(value: Any) -> Any:
+    return value if isinstance(value, str | int | float) else None
+
+
+def _defining_file(value: Any) -> Path | None:
+    """The file of a function, of a class, or of the class of any other object."""
+    if inspect.isfunction(value):
+        return _resolved(value.__code__.co_filename)
+    kind = value if isinstance(value, type) else type(value)
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return _resolved(file) if file else None
+
+
+@cache
+def _resolved(file: str) -> Path:
+    return Path(file).resolve()
+
+
+# Whose a file is
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_relative_to(ROOT):
+        return False
+    top = path.relative_to(ROOT).parts[0]
+    return top in (*_FOLDERS, *_AROUND, *_SCORING, *_TRAINING)
+
+
+@cache
+def _is_users(path: Path) -> bool:
+    """Whether this file is neither ours, nor Python's, nor that of an installed package."""
+    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    return not (is_installed or path.is_relative_to(_PYTHON) or _is_ours(path)) and path.is_file()
+
+
+def _users_files(prefix: str, entries: list[Path], known: Collection[Path]) -> dict[str, Path]:
+    paths = [path for path in _with_imports(entries) if path not in known]
+    if not paths:
+        return {}
+    folder = commonpath([path.parent for path in paths])
+    return {prefix + path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def _with_imports(entries: list[Path]) -> list[Path]:
+    """These files, and the user's files that they import. sys.modules would miss an import inside a function."""
+    paths = list(dict.fromkeys(entries))
+    for path in paths:  # the list grows as it is read
+        _, imports = _parse(path.read_bytes(), path.suffix, has_flags=False)
+        imported = {file for name in imports for file in _files_of(name, path)}
+        paths += sorted(file for file in imported if file.is_file() and _is_users(file) and file not in paths)
+    return paths
 
 
 def _files_of(name: str, importer: Path) -> Iterator[Path]:
@@ -140,7 +235,7 @@ def _files_of(name: str, importer: Path) -> Iterator[Path]:
     dots = len(name) - len(name.lstrip("."))
     if dots:
         folders = list(importer.parents[dots - 1 : dots])
-    elif spec := _find_spec(parts.pop(0)):
+    elif parts[0] not in (*_LIBRARIES, "__main__") and (spec := importlib.util.find_spec(parts.pop(0))):
         folders = [Path(folder).resolve() for folder in spec.submodule_search_locations or []]
         if spec.has_location and spec.origin:
             yield Path(spec.origin).resolve()
@@ -154,25 +249,12 @@ def _files_of(name: str, importer: Path) -> Iterator[Path]:
             folder = folder / part
 
 
-def _find_spec(top_level: str) -> ModuleSpec | None:
-    if top_level in _LIBRARIES:
-        return None
-    with suppress(ValueError):  # __main__, for one, may have no spec
-        return importlib.util.find_spec(top_level)
-    return None
-
-
-def _is_local(path: Path) -> bool:
-    """Whether this is a file of ours or of the user's, and not of Python, an installed package or its command."""
-    if not path.is_file():  # first, since most candidates do not exist and the rest is slow
-        return False
-    parts = path.relative_to(ROOT).parts if path.is_relative_to(ROOT) else path.parts
-    is_installed = "site-packages" in parts or "dist-packages" in parts
-    is_command = path.parent.name == "bin" and path.name in ("bicc-rcc", "pytest")
-    return not (is_installed or is_command or path.is_relative_to(_PYTHON))
-
-
 # What a file says
+
+
+def file_checksum(path: Path) -> int:
+    checksum, _ = _parse(path.read_bytes(), path.suffix, has_flags=path == ROOT / "train.py")
+    return checksum
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from configurator import InputError
 from engine.ranks import Report
+from harness.code import changed_files
 from harness.evaluation import aligned
 from harness.files import atomic
 from harness.intervals import paired_difference
@@ -49,11 +50,14 @@ def compare_evaluations(first: Path, second: Path, page: Path, report: Report) -
     if unshared := evaluations[0].keys() ^ evaluations[1].keys():
         lines.append(f"note: only one of them has {', '.join(sorted(unshared))}, which is left out")
     lines += _differing_settings(sets)
+    other_code = _differing_code(sets)
+    lines += other_code
     groups = dict(sets)
     if len(sets) > 1:
         groups["all together"] = [pair for pairs in sets.values() for pair in pairs]
     lines += ["", aligned([_cells(name, pairs) for name, pairs in groups.items()]), ""]
-    lines += [f"{name}: {_conclusion(pairs)}" for name, pairs in groups.items()]
+    caveat = "; the code may be the cause, and not the model" if other_code else ""
+    lines += [f"{name}: {_conclusion(pairs)}{caveat}" for name, pairs in groups.items()]
     summary = "\n".join(lines)
     report(summary)
 
@@ -127,6 +131,17 @@ def _differing_settings(sets: dict[str, list[_Pair]]) -> list[str]:
     return [
         f"note: --{name} is {a[name]!r} in a, and {b[name]!r} in b" for name in a if b.get(name, a[name]) != a[name]
     ]
+
+
+def _differing_code(sets: dict[str, list[_Pair]]) -> list[str]:
+    a, b = (records[0] for records in next(iter(sets.values()))[0])
+    warnings = []
+    if a.get("code") and b.get("code") and (files := changed_files(a["code"], b["code"])):
+        warnings.append(f"warning: a and b were sampled or graded by other code, which differs in {', '.join(files)}")
+    for letter, record in (("a", a), ("b", b)):
+        if files := record.get("changed_code", []):
+            warnings.append(f"warning: {letter} was not scored by its run's code, which differs in {', '.join(files)}")
+    return warnings
 
 
 def _cells(name: str, pairs: list[_Pair]) -> dict[str, object]:

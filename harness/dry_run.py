@@ -1,86 +1,61 @@
-"""What can be known of a run before its weights are downloaded: whether it fits, and --dry_run."""
+"""--dry_run: a real start, up to the weights. It writes nothing, and --device=cuda needs no GPU."""
 
 import fnmatch
 import math
 import os
 import re
-from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from configurator import InputError, Settings, short_errors
-from engine.ranks import Ranks, use_gpu
-from harness.estimate import Plan, device_gb
-from harness.origin import Origin
-from harness.resume import Start, find_start
+from engine.ranks import Ranks, Report, use_gpu
+from harness.estimate import Plan, plan_for, require_room
+from harness.origin import at_one_commit, find_origin
+from harness.run import Run
 from harness.runfolder import RunFolder
-from harness.settings import at_recorded_commit, check_method
+from harness.sets import Sets
+from harness.settings import check_method
+from harness.start import check_start
+from harness.upgrade import read_config
 from pretrained.hub import file_names
-from pretrained.loading import compute_dtype, read_config
-from update import needs_reference
 
-_ASSUMED_GPU_GB = 80
 # Control characters but for the tab and the newline, and those that change the direction of text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def memory_plan(settings: Settings, folder: Path, device: torch.device, ranks: int, prompt_tokens: int) -> Plan:
-    """Of a GPU that is not at hand, bfloat16 and 80 GB are assumed."""
-    given = {field.name: getattr(settings, field.name) for field in fields(Plan) if field.name in vars(settings)}
-    if device.type == "cuda" and not torch.cuda.is_available():
-        given["dtype"] = settings.dtype.replace("auto", "bfloat16")
-        given["memory_gb"] = settings.memory_gb or _ASSUMED_GPU_GB
-    else:
-        given["dtype"] = str(compute_dtype(device, settings.dtype)).removeprefix("torch.")
-        given["memory_gb"] = settings.memory_gb or device_gb(device)
-    config = read_config(folder, transformers_layers=settings.transformers_layers)
-    with suppress(InputError):  # a length that the model cannot take is reported elsewhere, and still gets an estimate
-        length = prompt_tokens + settings.max_new_tokens  # this chooses the rope table, and so the window
-        config = read_config(folder, length, settings.transformers_layers)
-    return Plan(config, device.type == "cuda", ranks, prompt_tokens, needs_reference(settings), **given)
-
-
-def too_large(plan: Plan) -> str:
-    lacks_bfloat16 = torch.cuda.is_available() and compute_dtype(torch.device("cuda")) == torch.float32
-    needs = f"this run needs about {plan.needed_gb():.1f} GB a rank, and has {plan.memory_gb:.1f}"
-    return f"{needs}. {plan.advice('float16' if lacks_bfloat16 else 'bfloat16')}"
-
-
-def require_room(settings: Settings, origin: Origin, ranks: Ranks, prompt_tokens: int) -> None:
-    plan = _plan_for(settings, origin, ranks, prompt_tokens)
-    if not plan.fits():
-        raise InputError(f"{too_large(plan)}. A larger --memory_gb overrules this estimate")
-
-
-def _plan_for(settings: Settings, origin: Origin, ranks: Ranks, prompt_tokens: int) -> Plan:
-    settings = Settings(**vars(settings) | {"transformers_layers": origin.transformers_layers})  # a checkpoint's own
-    return memory_plan(settings, origin.config_folder, ranks.device, ranks.size, prompt_tokens)
+def rehearse(
+    settings: Settings, train_globals: dict[str, Any], planned: Ranks, report: Report, shared_sets: Sets | None = None
+) -> tuple[Run, Plan]:
+    """The checks of a start on the `planned` ranks, made in this one process. The caller checks that the plan fits."""
+    check_method(settings, planned.size, report)
+    settings = Settings(**vars(settings) | {"dry_run": True})
+    run = check_start(settings, train_globals, RunFolder(Path(settings.out_dir)), Ranks(), report, shared_sets)
+    _require_safetensors(run.origin.config_folder)
+    return run, plan_for(settings, run.origin, planned, run.prompts.longest)
 
 
 @short_errors(OSError)
-def preflight(settings: Settings) -> None:
-    """--dry_run: a real start, up to the weights. It writes nothing, and --device=cuda needs no GPU."""
+def dry_run_report(settings: Settings, train_globals: dict[str, Any]) -> None:
     if int(os.environ.get("RANK", 0)) > 0:
         return
     on_gpu = settings.device == "cuda" or use_gpu(settings.device)
     planned = Ranks(0, int(os.environ.get("WORLD_SIZE", 1)), torch.device("cuda" if on_gpu else "cpu"))
-    check_method(settings, planned.size, _show)
-    folder = RunFolder(Path(settings.out_dir))
     try:
-        start = find_start(settings, folder, Ranks(), _show)
+        run, plan = rehearse(settings, train_globals, planned, _show)
     except (InputError, OSError):  # the estimate needs only the model's config, so it is printed whatever else failed
-        origin = Origin(at_recorded_commit(settings.model, folder.config), settings.transformers_layers)
-        _show_estimate(settings, _plan_for(settings, origin, planned, settings.max_prompt_tokens))
+        model = at_one_commit(settings.model, read_config(Path(settings.out_dir)))
+        origin = find_origin(model, settings.transformers_layers)
+        _show_estimate(settings, plan_for(settings, origin, planned, settings.max_prompt_tokens))
         raise
 
-    _show_inputs(start)
-    if start.checkpoint:
-        _show(f"{folder.path} holds this run, so the command would resume it after step {start.step}")
-    _show_estimate(settings, _plan_for(settings, start.origin, planned, start.prompts.longest))
-    _require_safetensors(start.origin.config_folder)
-    require_room(settings, start.origin, planned, start.prompts.longest)
+    _show_inputs(run)
+    if run.checkpoint:
+        _show(f"{run.folder.path} holds this run, so the command would resume it after step {run.step}")
+    _show_estimate(settings, plan)
+    require_room(plan)
     _show("All checks passed. The model's weights were not read, and the reward was not called.")
 
 
@@ -89,9 +64,11 @@ def _show(text: str) -> None:
     print(_CONTROL.sub(lambda found: ascii(found[0]).strip("'"), text))
 
 
-def _show_inputs(start: Start) -> None:
-    prompts = start.prompts
-    _show(f"training: {len(prompts.problems)} problems, graded by {start.grader.name}")
+def _show_inputs(run: Run) -> None:
+    prompts = run.prompts
+    _show(f"training: {len(prompts.problems)} problems, graded by {run.grader.name}")
+    if run.grader.may_need_scored_by:
+        _show("note: unless just one function of --reward returns `right`, the run will stop and ask for --scored_by")
     for name, benchmark in prompts.benchmarks.items():
         _show(f"evaluation: {len(benchmark)} problems of {name}")
     problem = prompts.problems[0]

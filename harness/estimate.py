@@ -4,17 +4,22 @@ import heapq
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from bicc import context_budget
+from configurator import InputError, Settings
 from engine.logprobs import MAX_LOGITS
+from engine.ranks import Ranks
 from engine.transformers_model import TransformersConfig
+from harness.origin import Origin
 from model import Config
-from pretrained.loading import parameter_sizes
+from pretrained.loading import compute_dtype, parameter_sizes
 from rollout import USABLE, slot_bytes
+from update import needs_reference
 
 GB = 1e9
 RUNTIME_BYTES = {"cpu": 0.6 * GB, "cuda": 2 * GB}  # beside our tensors: Python's, or CUDA's and NCCL's
@@ -27,6 +32,7 @@ _LOGIT_COPIES = 3  # a logit, its log-softmax and its gradient
 _USUAL_MLP_RATIO = 4  # of an MLP's width to the model's, where the layers are not ours
 _SMALL_MICRO_BATCH = {"cpu": 256, "cuda": 2048}  # the least that the advice suggests
 _LORA_RANK = 16  # likewise
+_ASSUMED_GPU_GB = 80
 
 
 class Estimate(NamedTuple):
@@ -241,6 +247,32 @@ class Plan:
         if isinstance(config, Config) and config.qk_norm:
             norm_inputs += 2 * (q_width + kv_width)
         return FP32 * norm_inputs + self._itemsize * (attention + gate_and_up)
+
+
+def plan_for(settings: Settings, origin: Origin, ranks: Ranks, prompt_tokens: int) -> Plan:
+    """Of a GPU that is not at hand, bfloat16 and 80 GB are assumed."""
+    device = ranks.device
+    given = {field.name: getattr(settings, field.name) for field in fields(Plan) if field.name in vars(settings)}
+    if device.type == "cuda" and not torch.cuda.is_available():
+        given["dtype"] = settings.dtype.replace("auto", "bfloat16")
+        given["memory_gb"] = settings.memory_gb or _ASSUMED_GPU_GB
+    else:
+        given["dtype"] = str(compute_dtype(device, settings.dtype)).removeprefix("torch.")
+        given["memory_gb"] = settings.memory_gb or device_gb(device)
+    config = origin.config()
+    with suppress(InputError):  # a length that the model cannot take is reported elsewhere, and still gets an estimate
+        config = origin.config(prompt_tokens + settings.max_new_tokens)  # this chooses the rope table and the window
+    return Plan(config, device.type == "cuda", ranks.size, prompt_tokens, needs_reference(settings), **given)
+
+
+def require_room(plan: Plan) -> None:
+    if plan.fits():
+        return
+    lacks_bfloat16 = torch.cuda.is_available() and compute_dtype(torch.device("cuda")) == torch.float32
+    raise InputError(
+        f"this run needs about {plan.needed_gb():.1f} GB a rank, and has {plan.memory_gb:.1f}. "
+        f"{plan.advice('float16' if lacks_bfloat16 else 'bfloat16')}. A larger --memory_gb overrules this estimate"
+    )
 
 
 def _pinned_bytes(size: int) -> int:

@@ -8,20 +8,19 @@ import zlib
 from statistics import fmean
 from typing import Any
 
-from tqdm import tqdm
-
 import reward
 import rollout
 from configurator import Settings
 from engine.chat import Chat, Prompt
 from engine.memory import out_of_memory_advice
 from engine.ranks import Ranks
-from harness.custom_rewards import VERIFIER, RewardError, reward_terms
-from harness.grading import Grader, decode_answers, warn_of_constants
+from harness.custom_rewards import RewardError
+from harness.grading import Grader, decode_answers, load_grader, warn_of_constants
 from harness.intervals import wilson_interval
 from harness.responses import Record, answer_of, by_problem, problem_of, to_record
-from harness.sets import fingerprint, verified_sets
+from harness.sets import fingerprint, settings_of_set, verified_sets
 from harness.signals import Stopped, interruptible
+from harness.trackers import progress_bar
 from model import Model
 from rollout import Sampling
 
@@ -30,7 +29,7 @@ Scores = dict[str, Any]
 # The settings that decide a score. train.py has each under the same name, but for eval_ before the last three.
 READING = ("question_column", "answer_column", "question_template", "raw_prompts", "instruction", "system_prompt")
 ANSWERING = ("thinking", "stop", "keep_stop", "max_new_tokens")
-GRADING = ("reward", "strict", "scored_by")
+GRADING = ("reward", "strict", "scored_by", "verified")
 _DRAWING = ("samples", "temperature", "top_p")
 
 
@@ -42,10 +41,9 @@ def sample_set(
     own_prompts = [prompts[i] for i in indices]
     keys = [(settings.seed, zlib.crc32(name.encode()), i) for i in indices]
     recorded = {flag: getattr(settings, flag) for flag in (*READING, *ANSWERING, *GRADING, *_DRAWING, "seed")}
-    hide_bar = None if ranks.rank == 0 else True  # with None, tqdm draws only on a terminal
 
     def sample_share() -> list[Record]:
-        bar = tqdm(total=len(indices) * settings.samples, desc=name, unit="answer", leave=False, disable=hide_bar)
+        bar = progress_bar(name, len(indices) * settings.samples, ranks)
         with bar, out_of_memory_advice("evaluating", "lower --cache_gb or --max_new_tokens"), interruptible():
             groups = rollout.respond(decoder, chat, own_prompts, keys, settings.samples, sampling, bar.update)
         decode_answers(chat, groups)
@@ -61,7 +59,7 @@ def sample_set(
 def grade_set(name: str, records: list[Record], grader: Grader, settings: Settings, ranks: Ranks) -> None:
     """Each rank grades a share, and all get the verdicts. Only the records are read, so saved ones can be graded."""
     if name in verified_sets(settings):
-        grader = Grader("", settings.strict)
+        grader = load_grader(settings_of_set(name, settings))
     grading = {flag: getattr(settings, flag) for flag in GRADING}
     indices = ranks.share(len(records))
     values = []
@@ -73,7 +71,7 @@ def grade_set(name: str, records: list[Record], grader: Grader, settings: Settin
         for i, answer, verdict in zip(indices, answers, verdicts, strict=True):
             values.append(verdict.values)
             fields[i] = {
-                "extracted": reward.extract_answer(answer.text, grader.strict),
+                "extracted": reward.extract_answer(answer.text, settings.strict),
                 "reward": answer.reward if answer.rewarded else None,
                 "correct": verdict.right,
                 "grader": verdict.grader,
@@ -132,14 +130,19 @@ def _majority(records: list[Record]) -> float:
     return fmean(voters[i]["correct"] for i in winners)
 
 
+def scores_apart(records: list[Record]) -> dict[str, Scores]:
+    """The scores of the problems that the model's run trained on, and of the others. It is empty if there are none."""
+    seen = [record for record in records if record.get("trained_on")]
+    unseen = [record for record in records if not record.get("trained_on")]
+    if not seen:
+        return {}
+    return {name: summarise(part) for name, part in (("trained_on", seen), ("not_trained_on", unseen)) if part}
+
+
 def described_scores(records: list[Record]) -> Scores:
     """One set's entry in eval.json."""
-    scores = summarise(records)
-    if any(record.get("trained_on") for record in records):
-        scores["trained_on"] = summarise([record for record in records if record["trained_on"]])
-        if others := [record for record in records if not record["trained_on"]]:
-            scores["not_trained_on"] = summarise(others)
-    for key in ("model", "step", "settings"):
+    scores = summarise(records) | scores_apart(records)
+    for key in ("model", "step", "settings", "code", "changed_code"):
         scores[key] = records[0].get(key)  # responses from elsewhere may not name their model
     problems = [problem_of(first) for first, *_ in by_problem(records)]
     return scores | {"data_crc32": fingerprint(problems, with_rows=False)}
@@ -186,14 +189,5 @@ def aligned(rows: list[dict[str, object]]) -> str:
 
 def under_eval_names(run: dict[str, Any]) -> dict[str, Any]:
     """Those of train.py's settings that decide its evaluations."""
-    same_name = {name: run[name] for name in (*READING, *ANSWERING, *GRADING, "seed", "verified")}
+    same_name = {name: run[name] for name in (*READING, *ANSWERING, *GRADING, "seed")}
     return same_name | {name: run[f"eval_{name}"] for name in _DRAWING}
-
-
-def grader_of(row: dict[str, Any], name: str, settings: Settings) -> str:
-    """Whose verdict a set's scores count in this line of metrics.jsonl."""
-    if stored := row.get(f"eval/{name}/grader"):
-        return stored
-    # A line that does not say counted the verdict of training.
-    functions = [term.label for term in reward_terms(settings.reward)]
-    return VERIFIER if VERIFIER in functions or name in verified_sets(settings) else functions[0]

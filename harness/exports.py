@@ -5,6 +5,7 @@ no file of a user's. Only rank 0 calls these functions.
 """
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from harness.files import atomic, checksum, read_object, write_json
 from harness.origin import Origin
 from harness.runfolder import RunFolder
 from harness.settings import MARK
+from harness.upgrade import read_mark
 from model import Model
 from pretrained.loading import SMALL_FILES, export_adapter, export_model
 
@@ -44,13 +46,17 @@ def export(run: RunFolder, model: Model, origin: Origin, mark: dict[str, Any], i
 
 def _write(run: RunFolder, folder: Path, mark: dict[str, Any], write: Callable[[Path], None]) -> None:
     _require_ours(run, folder)
-    written_before = _own_mark(run, folder).get("crc32")
+    earlier = _own_mark(run, folder)
     with atomic(folder) as partial:
         write(partial)
-        crc32 = {path.name: checksum([path]) for path in sorted(partial.iterdir())}
-        if written_before is not None:  # this export may have a file that the last one lacked
-            _refuse_to_replace(_files_like(folder, sorted(crc32.keys() - written_before.keys())))
-        (partial / MARK).write_text(json.dumps({"run_id": run.config["run_id"], **mark, "crc32": crc32}))
+        if earlier:  # this export may have a file that the last one lacked
+            _refuse_to_replace(_files_like(folder, sorted(set(os.listdir(partial)) - earlier["crc32"].keys())))
+        write_mark(partial, {"run_id": run.config["run_id"], **mark})
+
+
+def write_mark(folder: Path, mark: dict[str, Any]) -> None:
+    crc32 = {path.name: checksum([path]) for path in sorted(folder.iterdir())}
+    (folder / MARK).write_text(json.dumps(mark | {"crc32": crc32}))
 
 
 def best_step(run: RunFolder) -> dict[str, Any]:
@@ -82,19 +88,8 @@ def require_room_to_export(run: RunFolder, settings: Settings) -> None:
         _require_ours(run, run.best_adapter)
 
 
-def mark_old_model(run: RunFolder) -> None:
-    """Call this before config.json gains "marks"."""
-    if _has_unmarked_model(run):
-        write_json(run.model / MARK, {"run_id": run.config["run_id"]})
-
-
-def _has_unmarked_model(run: RunFolder) -> bool:
-    """A run whose config.json lacks "marks" exported model/ without one."""
-    return bool(run.config) and "marks" not in run.config and (run.model / "config.json").is_file()
-
-
 def _own_mark(run: RunFolder, folder: Path) -> dict[str, Any]:
-    mark = read_object(folder / MARK)
+    mark = read_mark(folder)
     return mark if run.config and mark.get("run_id") == run.config["run_id"] else {}
 
 
@@ -103,10 +98,8 @@ def _require_ours(run: RunFolder, folder: Path) -> None:
     if folder.is_file():
         foreign = [folder]
     elif mark:
-        written = mark.get("crc32", {})
+        written = mark["crc32"]
         foreign = [path for path in _files_like(folder, written) if checksum([path]) != written[path.name]]
-    elif folder == run.model and _has_unmarked_model(run):
-        foreign = _files_like(folder, [MARK])
     else:
         names = _ADAPTER_FILES if folder in (run.adapter, run.best_adapter) else (*SMALL_FILES, "model.safetensors")
         foreign = _files_like(folder, [*names, MARK])

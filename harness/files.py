@@ -15,8 +15,7 @@ from safetensors import SafetensorError
 _BLOCK_BYTES = 2**24
 
 
-def checksum(paths: Iterable[Path]) -> int:
-    crc = 0
+def checksum(paths: Iterable[Path], crc: int = 0) -> int:
     for path in paths:
         with path.open("rb") as file:
             while block := file.read(_BLOCK_BYTES):

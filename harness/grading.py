@@ -1,9 +1,10 @@
-"""Sampled answers get their rewards and verdicts, from the built-in verifier and the user's own functions."""
+"""Sampled answers get their rewards and verdicts, from the built-in verifier and the user's own functions.
 
-import ast
-import inspect
+The reward is the weighted sum of all functions. The verdict, right or wrong, comes from one of them. It sets BiCC's
+sides in training, and the scores of an evaluation count it.
+"""
+
 import math
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -19,6 +20,7 @@ from harness.custom_rewards import (
     VERIFIER,
     Call,
     Caller,
+    RewardError,
     RewardFunction,
     RewardLogs,
     Term,
@@ -30,7 +32,6 @@ from reward import is_correct
 from rollout import Answer, Group
 
 _RIGHT = 0.5  # a value that stands in for a verdict counts as right from here up
-_NOT_THE_PROBLEM = {"completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}  # in TRL's signature
 
 # What one function says of one answer: its "reward", perhaps "right", and further parts. None if it does not apply.
 _Result = dict[str, float] | None
@@ -56,86 +57,83 @@ def has_text_prompts(problems: Sequence[Problem]) -> bool:
     return isinstance(problems[0].row.get("prompt"), str)
 
 
+def load_grader(settings: Settings) -> "Grader":
+    """This imports the functions of --reward."""
+    terms = reward_terms(settings.reward)
+    if settings.scored_by and not functions_named(settings.scored_by, terms):
+        names = ", ".join(log_names(terms))
+        raise InputError(f"--scored_by must be a function of --reward ({names}), not {settings.scored_by!r}")
+    return Grader(settings, terms, load_functions(terms))
+
+
+def functions_named(scored_by: str, terms: list[Term]) -> list[int]:
+    """The positions of the terms that have this name in the logs, or are spelled so in --reward."""
+    names = log_names(terms)
+    return [i for i, term in enumerate(terms) if scored_by in (names[i], term.label)]
+
+
 class Grader:
-    def __init__(self, spec: str = "", strict: bool = True, scored_by: str = "") -> None:
-        """The arguments are as --reward, --strict and --scored_by."""
-        self.name = spec or VERIFIER
-        self.strict = strict
-        self._terms = reward_terms(spec)
-        self._names = _log_names(self._terms)
-        self._functions = load_functions(self._terms)
-        self._caller = Caller()
-        self.is_custom = any(self._functions)
-        self.files = list(dict.fromkeys(function.file for function in self._functions if function and function.file))
-
-        self._chosen = [i for i, term in enumerate(self._terms) if scored_by in (self._names[i], term.label)]
-        if scored_by and not self._chosen:
-            raise InputError(
-                f"--scored_by must be a function of --reward ({', '.join(self._names)}), not {scored_by!r}"
-            )
-        # Only these functions can know whether an answer is right.
-        self._checkers = [i for i, function in enumerate(self._functions) if function and _reads_problem(function)]
-
+    def __init__(self, settings: Settings, terms: list[Term], functions: list[RewardFunction | None]) -> None:
+        """`settings` are train.py's or eval.py's. Each term has its function, or None if it is the verifier."""
+        self.settings = settings
+        self.name = settings.reward or VERIFIER
+        self.is_custom = any(functions)
+        self.files = list(dict.fromkeys(function.file for function in functions if function and function.file))
         self.state = SimpleNamespace(global_step=1, max_steps=1)  # what a TRL reward gets as trainer_state
         self.text_completions: bool | None = None  # one format for a whole run; if not set, the first answers choose
-        self.hidden_stops: list[str] = []  # the stop strings that are taken out of the responses
+        self._terms = terms
+        self._names = log_names(terms)
+        self._functions = functions
+        self._caller = Caller()
+        self._returned_right: set[int] = set()  # the functions that have given a verdict of their own so far
         self._warned: set[str] = set()  # the warnings that have been given
 
-    @classmethod
-    def from_settings(cls, settings: Settings) -> "Grader":
-        """The grader of train.py's or eval.py's settings."""
-        grader = cls(settings.reward, settings.strict, settings.scored_by)
-        if not settings.keep_stop:
-            grader.hidden_stops = stop_strings(settings.stop)
-        return grader
+    @property
+    def may_need_scored_by(self) -> bool:
+        return len(self._terms) > 1 and all(self._functions) and not self.settings.scored_by
 
     def grade(self, groups: Sequence[Group]) -> list[Values]:
         """For training: set each answer's reward, verdict and parts. Returns what the functions said of each."""
         problems = [group.prompt.problem for group in groups for _ in group.answers]
         answers = [answer for group in groups for answer in group.answers]
-        values = []
-        for answer, results in zip(answers, self._call_all(problems, answers), strict=True):
-            values.append(self._set_reward(answer, results))
-            answer.right = self._training_verdict(results)
-        return values
+        verdicts = self.score("", problems, answers)
+        for answer, verdict in zip(answers, verdicts, strict=True):
+            answer.right = bool(verdict.right)
+            if not answer.rewarded:
+                self.warn_once("no function applies to some answers, so they have no reward and are not trained on")
+            elif verdict.right is None:
+                self.warn_once(f"{verdict.grader} gives the verdict, so answers that it does not apply to are wrong")
+        return [verdict.values for verdict in verdicts]
 
     def score(self, set_name: str, problems: list[Problem], answers: list[Answer]) -> list[Verdict]:
-        """For an evaluation of this set: set each answer's reward, and return the verdicts that its scores count."""
+        """Set each answer's reward, and return its verdict. On a named benchmark, that is always the verifier's."""
+        by_answer = self._call_all(problems, answers)
+        for results in by_answer:
+            self._returned_right |= {i for i, result in enumerate(results) if result and "right" in result}
+        benchmark, _, _ = set_name.partition("@")
         verdicts = []
-        for problem, answer, results in zip(problems, answers, self._call_all(problems, answers), strict=True):
+        for problem, answer, results in zip(problems, answers, by_answer, strict=True):
             values = self._set_reward(answer, results)
-            judge = self._judge(set_name, problem, results)
-            result = self._verify(problem, answer) if judge is None else results[judge]
-            grader = VERIFIER if judge is None else self._terms[judge].label
-            verdicts.append(Verdict(grader, _is_right(result) if result else None, values))
+            if self.is_custom and benchmark in NAMED and problem.answer:
+                grader = VERIFIER
+                result = self._verify(problem, answer)
+            else:
+                judge = self._judge()
+                grader = self._terms[judge].label
+                result = results[judge]
+            right = result.get("right", result["reward"]) >= _RIGHT if result else None
+            verdicts.append(Verdict(grader, right, values))
         return verdicts
 
-    def _training_verdict(self, results: list[_Result]) -> bool:
-        """The first verdict that a function gives. Failing that, the first value decides."""
-        given = [i for i, result in enumerate(results) if result]
-        if explicit := _with_verdict(results):
-            return _is_right(results[explicit[0]])
-        if not given:
-            self.warn_once("no function applies to some answers, so they have no reward and are not trained on")
-            return False
-        if given[0] > 0:
-            stand_in = self._names[given[0]]
-            self.warn_once(f"{self._names[0]} does not apply to some answers, so {stand_in} gives the verdict")
-        return _is_right(results[given[0]])
-
-    def _judge(self, set_name: str, problem: Problem, results: list[_Result]) -> int | None:
-        """The index of the function whose verdict a score counts, or None for the verifier."""
-        if explicit := self._chosen or _with_verdict(results):
-            return explicit[0]
-        benchmark, _, _ = set_name.partition("@")
-        if benchmark in NAMED and problem.answer:
-            return None
-        # A sum's first function may be a format reward, which would count every tidy answer as right.
-        if len(results) > 1 and not self._checkers and problem.answer:
-            return None
-        candidates = self._checkers or range(len(results))
-        applying = [i for i in candidates if results[i]]
-        return (applying or candidates)[0]
+    def _judge(self) -> int:
+        """The function that --scored_by names, or else the one that returns `right`, or else the only one."""
+        if self.settings.scored_by:
+            return functions_named(self.settings.scored_by, self._terms)[0]
+        candidates = sorted(self._returned_right) or range(len(self._terms))
+        if len(candidates) > 1:
+            flags = " or ".join(f"--scored_by={self._names[i]}" for i in candidates)
+            raise RewardError(f"which function of --reward says whether an answer is right? Pass {flags}")
+        return candidates[0]
 
     def _call_all(self, problems: list[Problem], answers: list[Answer]) -> list[list[_Result]]:
         """What each function says of each answer: (answers, functions). In TRL's signature, that is one call."""
@@ -162,7 +160,8 @@ class Grader:
 
     def _verify(self, problem: Problem, answer: Answer) -> _Result:
         golds = (problem.answer, *problem.alternatives)
-        right = float(not answer.truncated and any(is_correct(answer.text, gold, self.strict) for gold in golds))
+        strict = self.settings.strict
+        right = float(not answer.truncated and any(is_correct(answer.text, gold, strict) for gold in golds))
         return {"reward": right, "right": right}
 
     def _calls(
@@ -208,31 +207,7 @@ class Grader:
             report(f"warning: --reward: {warning}")
 
 
-def _with_verdict(results: list[_Result]) -> list[int]:
-    return [i for i, result in enumerate(results) if result and "right" in result]
-
-
-def _is_right(result: _Result) -> bool:
-    return result is not None and result.get("right", result["reward"]) >= _RIGHT
-
-
-def _reads_problem(function: RewardFunction) -> bool:
-    """Whether its code uses an argument that tells of the problem. If not, it cannot know that an answer is right."""
-    call: Any = function.call
-    if not inspect.isroutine(call):
-        call = getattr(call, "forward", call.__call__)
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(call)))
-    except (OSError, TypeError, SyntaxError):  # without its source, it may read anything
-        return True
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    parameters = list(inspect.signature(call).parameters)
-    if function.batched:
-        return bool(used & (set(parameters) - _NOT_THE_PROBLEM))
-    return bool(used & set(parameters[1:] or parameters))  # a lone parameter is *args
-
-
-def _log_names(terms: list[Term]) -> list[str]:
+def log_names(terms: list[Term]) -> list[str]:
     """The functions' names. Those that share one are told apart by their position."""
     names = [term.name for term in terms]
     return [f"{name}{position}" if names.count(name) > 1 else name for position, name in enumerate(names, 1)]
@@ -288,6 +263,7 @@ def warn_of_constants(grader: Grader, answers: list[Values], which_answers: str,
             continue
         found = f"{given[0]:g} for all {counts[given[0]]}" if given else f"None for all {counts[None]}"
         warning = f"{name} was constant, {found} answers {which_answers}. Check it against the logged answers"
-        if grader.hidden_stops:
-            warning += f"; it does not see the stop string {grader.hidden_stops[0]!r} without --keep_stop=true"
+        stops = stop_strings(grader.settings.stop)
+        if stops and not grader.settings.keep_stop:
+            warning += f"; it does not see the stop string {stops[0]!r} without --keep_stop=true"
         grader.warn_once(warning, ranks.say)  # a run evaluates the same set many times

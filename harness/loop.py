@@ -2,27 +2,32 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from configurator import InputError, short_errors
-from engine.memory import out_of_memory_advice, room_to_sample
-from engine.ranks import data_parallel
-from harness import checkpoint, exports, resume
+from configurator import InputError, Settings, short_errors
+from engine.chat import Prompt
+from engine.memory import room_to_sample
+from harness import checkpoint, evaluation, exports
 from harness.custom_rewards import RewardError
-from harness.files import write_json
+from harness.files import value_checksum, write_json
 from harness.grading import warn_of_constants
 from harness.metrics import Advisor
-from harness.responses import LAST_EVAL
-from harness.run import LOADING, VALIDATION, Run, seed_torch
+from harness.origin import find_origin
+from harness.responses import LAST_EVAL, write_responses
+from harness.run import Run
+from harness.settings import DESCRIPTION, EVALUATION, READ_ONCE
 from harness.signals import Stopped, stop_requests
 from model import Model
 
+_VALIDATION = "eval/validation/pass@1"  # the score that chooses the best step
 _FIRST_STEPS = 5  # in which a constant reward is looked for, after a start or a resume
 _MAX_SKIPPED = 3  # steps in a row with a non-finite gradient
 
@@ -39,44 +44,55 @@ class _WholeStep(NamedTuple):
     state: dict[str, bytes]
 
 
-class Loop:
-    """Making one loads the newest checkpoint. Where its methods touch files, an OSError is the user's to fix."""
+class Loop(ExitStack):
+    """Where its methods touch files, an OSError is the user's to fix."""
 
-    @short_errors(OSError)
-    def __init__(self, run: Run, decoder: Model, reference: Model | None, optimizer: Optimizer) -> None:
-        settings = run.settings
-        ranks = run.ranks
-        _keep_apart(reference)
-        with out_of_memory_advice(*LOADING):
-            self.policy = data_parallel(decoder, ranks.size)
-            if run.start.checkpoint:
-                checkpoint.load(run.start.checkpoint, decoder, optimizer)
-        ranks.first(lambda: resume.record_start(run.folder, run.start, run.model_crc32))
-        _announce(run)
-
+    def __init__(
+        self, run: Run, policy: nn.Module, decoder: Model, reference: Model | None, optimizer: Optimizer
+    ) -> None:
+        super().__init__()
         self.run = run
+        self.policy = policy  # the decoder, inside DDP on several ranks
         self.decoder = decoder
         self.reference = reference
         self.optimizer = optimizer
-        self._saved = run.start.step  # the step of the newest checkpoint
+        self._step = run.step  # the last one that has begun
+        self._saved = run.step  # the step of the newest checkpoint
         self._unsaved: _WholeStep | None = None  # a later step that could be saved
         self._skipped = 0  # steps in a row whose update was skipped
+        self._as_started = vars(run.settings)
         rounding = 1e-3 if decoder.compute_dtype == torch.float32 else 0.1  # of a log-prob, at temperature 1
-        self._advisor = Advisor(rounding / min(1, settings.temperature), settings.rcc_delta)
-        bar = tqdm(initial=run.start.step, total=settings.max_steps, desc="train", unit="step", disable=ranks.rank > 0)
-        self._bar = run.enter_context(bar)
-        self._signals = run.enter_context(stop_requests())
-        run.push(self._save_if_stopped)  # last, so that it runs while signals are still caught
+        self._advisor = Advisor(rounding / min(1, run.settings.temperature), run.settings.rcc_delta)
+
+    def __enter__(self) -> Self:
+        run = self.run
+        is_hidden = run.ranks.rank > 0
+        bar = tqdm(initial=run.step, total=run.settings.max_steps, desc="train", unit="step", disable=is_hidden)
+        self._bar = self.enter_context(bar)
+        self._signals = self.enter_context(stop_requests())
+        self.push(self._save_if_stopped)  # last, so that it runs while signals are still caught
+        return self
 
     def steps(self) -> Iterator[int]:
         """Those that are left. The evaluation before them comes first, unless the log has it."""
         run = self.run
-        self.evaluate(run.start.step)
+        self.evaluate(run.step)
         self._bar.unpause()  # its rate is that of the steps
-        for step in range(run.start.step + 1, run.settings.max_steps + 1):
-            seed_torch(run.settings.seed, step, run.ranks.rank)
-            yield step
+        while self._step < run.settings.max_steps:
+            self._step += 1
+            run.seed_torch(self._step, run.ranks.rank)
+            yield self._step
         self._bar.close()
+
+    def _check_settings(self) -> None:
+        """A fork's loop may change a setting. Where that cannot take effect, it must not pass in silence."""
+        settings = self.run.settings
+        for name in READ_ONCE:
+            if getattr(settings, name) != self._as_started[name]:
+                raise InputError(f"{name} was changed in the loop, but a run reads it only as it starts")
+        window = self.decoder.config.window
+        if self.run.prompts.longest + settings.max_new_tokens > window:
+            raise InputError(f"max_new_tokens was raised in the loop past this run's window of {window} tokens")
 
     def room_to_sample(self) -> AbstractContextManager[None]:
         return room_to_sample(self.decoder, self.reference)
@@ -88,6 +104,7 @@ class Loop:
         """`drawn` counts this rank's sampled tokens. The step began at `start`, and its update at `sampled_at`."""
         run = self.run
         step = metrics["step"]
+        self._check_settings()
         end = time.perf_counter()
         metrics |= {"time/step": end - start, "time/sample": sampled_at - start, "time/update": end - sampled_at}
         metrics["time/tokens_per_second"] = sum(run.ranks.gather(drawn)) / (end - start)
@@ -98,7 +115,7 @@ class Loop:
         self._bar.set_postfix(shown, refresh=False)
         self._bar.update()
         is_last = step == run.settings.max_steps
-        last_watched = min(run.start.step + _FIRST_STEPS, run.settings.max_steps)
+        last_watched = min(run.step + _FIRST_STEPS, run.settings.max_steps)
         if step == last_watched:
             warn_of_constants(run.grader, run.reward_values, "of the first steps", run.ranks)
         if step >= last_watched:
@@ -141,7 +158,7 @@ class Loop:
         """Add the scores to the step's line of the log, if they are due and not yet there."""
         run = self.run
         settings = run.settings
-        sets = run.start.prompts.benchmarks
+        sets = run.prompts.benchmarks
         if not sets or not settings.eval_every:
             return
         is_last = step == settings.max_steps
@@ -153,9 +170,9 @@ class Loop:
         if is_logged and not lacks_best:
             return
         with self.room_to_sample():
-            scores = run.score(step, self.decoder, sets, run.folder.path / LAST_EVAL)
+            scores = _score(run, step, self.decoder, sets, run.folder.path / LAST_EVAL)
         # Among equal scores, the earliest step stays.
-        is_best = settings.validation > 0 and (not best or scores[VALIDATION] > best["pass@1"])
+        is_best = settings.validation > 0 and (not best or scores[_VALIDATION] > best["pass@1"])
         if is_best and settings.save_every:
             self._write_checkpoint()  # or a resume could drop the step, after it has replaced the best one before it
         run.ranks.first(lambda: self._record_scores(scores, is_best))
@@ -165,8 +182,8 @@ class Loop:
         """The log comes last, so that a kill in between repeats the evaluation."""
         run = self.run
         if is_best:
-            mark = {"step": scores["step"], "pass@1": scores[VALIDATION], "scored_with": run.scored_with}
-            exports.export(run.folder, self.decoder, run.start.origin, mark, is_best=True)
+            mark = {"step": scores["step"], "pass@1": scores[_VALIDATION], "scored_with": _scored_with(run)}
+            exports.export(run.folder, self.decoder, run.origin, mark, is_best=True)
         run.folder.add_scores(scores)
 
     @short_errors(OSError)
@@ -176,10 +193,10 @@ class Loop:
     def _finish(self) -> None:
         run = self.run
         settings = run.settings
-        exports.export(run.folder, self.decoder, run.start.origin, {"step": settings.max_steps}, is_best=False)
-        if settings.lora_rank and run.start.origin.checkpoints:
+        exports.export(run.folder, self.decoder, run.origin, {"step": self._step}, is_best=False)
+        if settings.lora_rank and run.origin.checkpoints:
             run.ranks.say(f"adapter/ needs its base: python eval.py --model={settings.model} --export=FOLDER")
-        summary = {"step": settings.max_steps}
+        summary = {"step": self._step}
         if settings.validation and (best := exports.best_step(run.folder)):
             summary["best_step"] = best["step"]
         write_json(run.folder.path / "summary.json", summary)
@@ -197,24 +214,54 @@ class Loop:
             self.run.ranks.say(f"step {self._saved} is saved; repeat the command to resume")
 
 
-def _keep_apart(reference: Model | None) -> None:
-    """Under LoRA the reference shares the base's weights, so it needs its own copy of any that a fork trains."""
-    for module in reference.modules() if reference else ():
-        for name, p in list(module.named_parameters(recurse=False)):
-            if p.requires_grad:
-                setattr(module, name, nn.Parameter(p.detach().clone(), requires_grad=False))
+# Evaluations
 
 
-def _announce(run: Run) -> None:
-    settings = run.settings
-    ranks = run.ranks
-    method = settings.algo
-    if settings.bicc:
-        method += " + BiCC"
-    if settings.rcc:
-        method += " + RCC"
-    ranks.say(f"{settings.model}: {method} on {len(run.problems)} problems, {ranks.size} x {ranks.device.type}")
-    if run.start.checkpoint:
-        ranks.say(f"resuming from {run.start.checkpoint}")
-    if settings.eval_every and not run.start.prompts.benchmarks:
-        ranks.say("no --eval_data was given, so nothing is evaluated")
+def _score(
+    run: Run, step: int, model: Model, sets: dict[str, list[Prompt]], responses: Path | None = None
+) -> dict[str, Any]:
+    """The scores of these sets, as entries of metrics.jsonl. The answers go to the file `responses`."""
+    settings = Settings(**evaluation.under_eval_names(vars(run.settings)))
+    sampling = replace(run.sampling, temperature=settings.temperature, top_p=settings.top_p)
+    about = {"model": run.settings.out_dir, "step": step, "code": run.config["scoring_code"]}
+    about["text_completions"] = run.grader.text_completions
+    graded = {}
+    row: dict[str, Any] = {"step": step}
+    for name, prompts in sets.items():
+        records = evaluation.sample_set(model, run.chat, name, prompts, sampling, settings, run.ranks)
+        evaluation.grade_set(name, records, run.grader, settings, run.ranks)
+        graded[name] = [record | about for record in records]
+        scores = evaluation.summarise(records)
+        figures = f"pass@1 {scores['pass@1']:.1%}, answers cut {scores['cut']:.1%} (graded by {scores['grader']})"
+        for part, its_scores in evaluation.scores_apart(records).items():
+            scores[part] = its_scores["pass@1"]
+            figures += f"; {its_scores['pass@1']:.1%} on the {its_scores['problems']} {part.replace('_', ' ')}"
+        row |= {f"eval/{name}/{key}": value for key, value in scores.items()}
+        run.ranks.say(f"step {step}, {name}: {figures}")
+    if responses:
+        run.ranks.first(lambda: write_responses(responses, graded))
+    return row
+
+
+def _scored_with(run: Run) -> int:
+    """A checksum of all that a score depends on, but for the weights."""
+    return value_checksum([run.config[name] for name in (*EVALUATION, DESCRIPTION, "scoring_code")])
+
+
+def review_best(run: Run) -> None:
+    """Later steps must beat a score that was taken as theirs are, of a step that is still part of the run."""
+    best = run.ranks.first(lambda: exports.best_step(run.folder))
+    if not best:
+        return
+    if best["step"] > run.step or not run.checkpoint:
+        score = None
+    elif best.get("scored_with") != _scored_with(run):
+        run.ranks.say(f"scoring {run.folder.best} again, since the evaluation or the code has changed")
+        model = run.load(find_origin(str(run.folder.best), run.origin.transformers_layers), trainable=False)
+        with stop_requests() as signals:
+            score = _score(run, best["step"], model, {"validation": run.prompts.benchmarks["validation"]})[_VALIDATION]
+            if signals:
+                raise Stopped
+    else:
+        return
+    run.ranks.first(lambda: exports.set_best_score(run.folder, score, _scored_with(run)))

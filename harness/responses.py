@@ -26,6 +26,7 @@ def to_record(name: str, index: int, sample: int, problem: Problem, answer: Answ
     record = {
         "data": name,
         "problem": index,
+        "id": problem.id,
         "question": problem.question,
         "gold": problem.answer,
         "response": answer.text,
@@ -39,6 +40,8 @@ def to_record(name: str, index: int, sample: int, problem: Problem, answer: Answ
     }
     if problem.alternatives:
         record["alternatives"] = problem.alternatives
+    if problem.trained_on:
+        record["trained_on"] = True
     if problem.frame:
         record["frame"] = problem.frame
     if answer.plain_text != answer.text:
@@ -53,6 +56,7 @@ def problem_of(record: Record) -> Problem:
         row=record.get("row", {}),
         history=tuple(record.get("history", ())),
         source=record["source"],
+        id=record.get("id", 0),
         frame=tuple(record["frame"]) if record.get("frame") else None,
         alternatives=tuple(map(str, record.get("alternatives", ()))),
     )

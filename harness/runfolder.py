@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from configurator import InputError
-from harness.checkpoint import FORMAT
 from harness.files import append_rows, atomic, json_line, parse_object, read_log, read_object, truncate_from, write_json
 from harness.responses import LAST_EVAL
-from harness.settings import run_settings
+from harness.settings import RunConfig
 from harness.trackers import Trackers
+from harness.upgrade import read_config
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 
@@ -27,17 +27,16 @@ class RunFolder(ExitStack):
         self.adapter = path / "adapter"
         self.best = path / "best"
         self.best_adapter = path / "best_adapter"
-        self.config = run_settings(path)  # what config.json holds, or nothing in a new folder
+        self.config: RunConfig = {}  # what config.json holds, or nothing in a new folder
         self._trackers: Trackers | None = None  # of a run that has begun to write
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> RunConfig:
         """The config that binds this command. A run that has not taken a step has none, and may become another."""
+        self.config = read_config(self.path)
         if not self.config:
             for name in ("config.json", "summary.json", "checkpoints", "model", LAST_EVAL, *_LOGS):
                 if (self.path / name).exists():
                     raise InputError(f"{self.path} holds a {name} that is not from a run; choose another --out_dir")
-        elif self.config["format"] > FORMAT:
-            raise InputError(f"{self.path} has format {self.config['format']}, newer than {FORMAT}: upgrade bicc-rcc")
         has_trained = self.model.exists() or self.checkpoints.exists() or any(row["step"] for row in self.metrics())
         return self.config if has_trained else {}
 
@@ -48,6 +47,7 @@ class RunFolder(ExitStack):
 
     def claim(self) -> None:
         """Lock the folder until this object closes or the process dies."""
+        self.require_writable()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = self.enter_context((self.path / ".lock").open("w"))
         in_use = InputError(f"another run is using {self.path}; choose another --out_dir")
@@ -57,10 +57,10 @@ class RunFolder(ExitStack):
             raise in_use from None
         except OSError as error:  # as on some clusters' file systems
             print(f"warning: {self.path} cannot be locked ({error.strerror}), so see that no other run uses it")
-        if json.dumps(run_settings(self.path)) != json.dumps(self.config):  # one came and went while the data loaded
+        if json.dumps(read_config(self.path)) != json.dumps(self.config):  # one came and went while the data loaded
             raise in_use
 
-    def begin(self, config: dict[str, Any], first_step: int) -> None:
+    def begin(self, config: RunConfig, first_step: int) -> None:
         """Write config.json, and cut from the logs `first_step` and all later ones."""
         self.config = config
         write_json(self.path / "config.json", config)

@@ -1,269 +1,332 @@
-"""A run's sets: which problems it trains on and which it is scored on, kept apart, and the same on a resume."""
+"""A run's sets: which problems it trains on, and which it is scored on.
 
-import hashlib
+The first start reads them from their sources, keeps them apart, and writes them to problems/ in the run's folder, one
+problem a line. Training, a resume and every evaluation of the run's models use those files.
+"""
+
+import base64
 import json
 import re
+import uuid
 import zlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, fields, replace
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal
 
 from configurator import InputError, Settings
-from data.files import Sources
+from data.files import Commits
 from data.overlap import Twins, find_twins
-from data.problems import Benchmarks, dataset_name, load_problems, pick, set_names, some_sources, split_specs
-from data.rows import READERS, RowReader
+from data.problems import (
+    Benchmarks,
+    dataset_name,
+    load_problems,
+    pick,
+    read_again,
+    set_names,
+    some_sources,
+    source_files,
+    split_specs,
+)
 from engine.chat import Problem
 from engine.ranks import Report
 from harness.custom_rewards import reward_terms
-from harness.grading import Grader, has_text_prompts
+from harness.files import atomic, checksum
 from reward import is_readable
 
-_Reader = type[RowReader]
-_T = TypeVar("_T")
+Split = Literal["train", "test"]
+Source = dict[str, Any]  # where a set came from: its "spec", and the "files_crc32" and "problems_crc32" that it had
 
-_KEY_DIGITS = 12  # of the hash that names a row or a question
 _CHECKED_GOLDS = 20_000  # enough to show a fault in a set, and parsing all of a large one would delay the first step
 
 
 @dataclass(frozen=True)
-class Sets:
-    """The problems as they were read, and their grader. No model is involved yet."""
+class KeptSet:
+    """One file in problems/. Its name holds its checksum, so no file is ever replaced."""
 
-    problems: list[Problem]  # to train on
-    benchmarks: Benchmarks  # with the held-out problems as "validation"
-    grader: Grader
-    checksums: dict[str, int]  # of the problems, as data_crc32 and eval_data_crc32, which a resume compares
-    record: dict[str, Any]  # to be stored as data_record, from which a resume makes the same sets
-    note: str  # not empty if a stored run's files are unchanged but give other problems, so that data_crc32 may differ
-
-
-class _Training(NamedTuple):
     problems: list[Problem]
-    held_out: list[Problem]
-    files_crc32: int  # of the files' bytes and the flags that read them
+    file: str  # relative to the run's folder
+    source: Source
 
 
-def load_sets(settings: Settings, report: Report, stored: dict[str, Any] | None = None) -> Sets:
-    """`stored` is the config.json of a run that goes on. Such a run keeps the problems that it began with."""
-    grader = Grader.from_settings(settings)
-    stored = stored or {}
-    record = stored.get("data_record", {})
-    commits = recorded_commits(stored)
+@dataclass(frozen=True)
+class Sets:
+    training: KeptSet
+    evaluation: dict[str, KeptSet]  # by name, each whole, with the held-out problems as "validation"
+    commits: Commits
+    unwritten: dict[str, bytes]  # the files that the run's folder does not have yet
 
-    # 1. Read the files.
-    (problems, held_out, files_crc32), reader = _read_training(settings, stored, commits, report)
-    validation = {"validation": held_out} if held_out else {}
-    whole, eval_reader = _read_evaluation(settings, stored, commits, held_out, report)
-    given = _limited(whole, settings.eval_limit)
+    def benchmarks(self, limit: int) -> Benchmarks:
+        """The evaluation sets under --eval_limit, which leaves the validation set whole."""
+        benchmarks = {}
+        for name, kept in self.evaluation.items():
+            is_held_out = not kept.source
+            benchmarks[name] = kept.problems if is_held_out else kept.problems[: limit or None]
+        return benchmarks
 
-    # 2. Keep training and evaluation apart. Once a run has trained, it is the evaluation that gives way.
-    left_out = record.get("left_out", "").split()
-    note = ""
-    if stored and _checksum(settings, problems) == stored["data_crc32"]:
-        data_crc32 = stored["data_crc32"]
-        if left_out:
-            report(f"{len(left_out)} question(s) of --data stay out of training, as when the run began")
-        same_sets = _checksum(settings, held_out, *given.values()) == stored["eval_data_crc32"]
-        given = _without_trained(given, problems, same_sets or settings.train_on_test, settings, report)
-    else:
-        twins = _to_leave_out(problems, validation, whole, settings, report)
-        left_out = sorted({*left_out, *map(_question_key, twins)})
-        problems = _without(problems, twins)
-        data_crc32 = _checksum(settings, problems)
-        if files_crc32 == record.get("data_crc32"):
-            note = "the training data is unchanged, but the code that reads it now gives other problems"
-    if not problems:
+    def record(self) -> dict[str, Any]:
+        """The entry "sets" of config.json."""
+        evaluation = {name: {"file": kept.file, "source": kept.source} for name, kept in self.evaluation.items()}
+        training = {"file": self.training.file, "source": self.training.source}
+        return {"training": training, "evaluation": evaluation, "commits": self.commits}
+
+    def write(self, run: Path) -> None:
+        for name, contents in self.unwritten.items():
+            with atomic(run / name) as partial:
+                partial.write_bytes(contents)
+
+
+# A new run
+
+
+def new_sets(settings: Settings, report: Report) -> Sets:
+    # 1. Read the sources.
+    commits: Commits = {}
+    problems, source = read_source(settings.data, "train", settings, report, commits)
+    tests: Benchmarks = {}
+    sources: dict[str, Source] = {}
+    for name, spec in evaluation_specs(settings.eval_data, settings).items():
+        tests[name], sources[name] = read_source(spec, "test", settings_of_set(name, settings), report, commits)
+
+    # 2. Hold the validation set out. Its draw is the same for every seed, so that runs compare.
+    if settings.validation >= len(problems):
+        raise InputError(f"--validation={settings.validation} leaves none of the {len(problems)} problems to train on")
+    held_out = [pick(len(problems), (), position) for position in range(settings.validation)]
+    validation = {"validation": [problems[index] for index in held_out]} if held_out else {}
+    problems = _without(problems, set(held_out))
+
+    # 3. Leave out of training the twins of the problems that the run is scored on.
+    twins = find_twins(problems, validation | tests, settings.instruction)
+    left_out = _training_side(twins["validation"]) if validation else set()
+    if len(left_out) == len(problems):
         raise InputError(f"--validation={settings.validation} leaves no problem to train on")
+    if not settings.train_on_test:
+        left_out |= _leaks([twins[name] for name in tests], set(range(len(problems))) - left_out)
 
-    # 3. Record what a resume must know.
-    checksums = {"data_crc32": data_crc32, "eval_data_crc32": _checksum(settings, held_out, *given.values())}
-    record = {
-        "data_crc32": files_crc32,
-        "commits": commits,
-        "held_out": " ".join(map(_row_key, held_out)),
-        "left_out": " ".join(left_out),
-        "reader": min(READERS.index(reader), READERS.index(eval_reader)),
-    }
-    grader.text_completions = has_text_prompts(problems)
-    return Sets(problems, validation | given, grader, checksums, record, note)
-
-
-def _to_leave_out(
-    problems: list[Problem], validation: Benchmarks, given: Benchmarks, settings: Settings, report: Report
-) -> list[Problem]:
-    """The training problems that a set has too. A set counts whole, since --eval_limit may be raised later."""
-    twins = find_twins(problems, validation | given, settings.instruction)
-    indices = {name: _training_side(pairs) for name, pairs in twins.items()}
-    left_out = indices["validation"] if validation else set()
-    if left_out:
-        report(f"left {len(left_out)} twin(s) of validation problems out of training")
-
-    # A set that would leave nothing to train on, alone or with the others, is the training data itself.
-    rest = set(range(len(problems))) - left_out
-    whole = {name for name in given if indices[name].issuperset(rest)}
-    leaks = set().union(*(indices[name] for name in given if name not in whole))
-    leaves_nothing = leaks.issuperset(rest)
-    if not settings.train_on_test and not leaves_nothing:
-        left_out = left_out | leaks
-
-    for name, test in given.items():
-        if not twins[name]:
-            continue
-        if indices[name].issubset(left_out):
-            advice = "--train_on_test=true keeps them"
-            report(f"{_shared(name, test, twins[name])}, so {len(indices[name])} are left out of training; {advice}")
-        else:
-            report(_trained_on_warning(name, test, twins[name], name in whole or leaves_nothing))
-    return [problems[index] for index in left_out]
+    # 4. Make the files, and say what was found.
+    unwritten: dict[str, bytes] = {}
+    training = keep("train", _without(problems, left_out), source, unwritten)
+    evaluation = {}
+    for name, test in (validation | tests).items():
+        trained_on = {index for index, others in twins[name].items() if not left_out.issuperset(others)}
+        evaluation[name] = keep(f"eval-{name}", _marked(test, trained_on), sources.get(name, {}), unwritten)
+        if twins[name]:
+            shared = _describe_twins(name, test, problems, twins[name], unwritten)
+            count = len(_training_side(twins[name]))
+            advice = "; --train_on_test=true keeps them" if name in tests else ""
+            if trained_on:
+                report(_trained_on_warning(name, shared, is_all=len(trained_on) == len(test)))
+            else:
+                report(f"{shared}, so {count} problem(s) are left out of training{advice}")
+    return Sets(training, evaluation, commits, unwritten)
 
 
-def _without_trained(
-    given: Benchmarks, problems: list[Problem], keep_all: bool, settings: Settings, report: Report
-) -> Benchmarks:
-    """The evaluation sets of a run that goes on, without the problems that it trains on."""
-    kept = dict(given)
-    for name, twins in find_twins(problems, given, settings.instruction).items():
-        test = given[name]
-        is_all = len(twins) == len(test) or len(_training_side(twins)) == len(problems)
-        if twins and (keep_all or is_all):
-            report(_trained_on_warning(name, test, twins, is_all))
-        elif twins:
-            report(f"{_shared(name, test, twins)}; the run began with them, so they are left out of its scores")
-            kept[name] = [problem for index, problem in enumerate(test) if index not in twins]
-    return kept
+def _leaks(twins_by_set: list[Twins], rest: set[int]) -> set[int]:
+    """The training problems to leave out. A set that would leave none of the `rest` is the training data itself."""
+    sides = [_training_side(twins) for twins in twins_by_set]
+    leaks = set().union(*(side for side in sides if not side.issuperset(rest)))
+    return set() if leaks.issuperset(rest) else leaks
 
 
 def _training_side(twins: Twins) -> set[int]:
     return {index for indices in twins.values() for index in indices}
 
 
-def _shared(name: str, test: list[Problem], twins: Twins) -> str:
+def _without(problems: list[Problem], indices: Iterable[int]) -> list[Problem]:
+    dropped = set(indices)
+    return [problem for index, problem in enumerate(problems) if index not in dropped]
+
+
+def _marked(test: list[Problem], trained_on: Iterable[int]) -> list[Problem]:
+    marked = list(test)
+    for index in trained_on:
+        marked[index] = replace(test[index], trained_on=True)
+    return marked
+
+
+def mark_trained_on(benchmarks: Benchmarks, training: list[Problem], instruction: str) -> Benchmarks:
+    twins = find_twins(training, benchmarks, instruction)
+    return {name: _marked(test, twins[name]) for name, test in benchmarks.items()}
+
+
+def _describe_twins(
+    name: str, test: list[Problem], training: list[Problem], twins: Twins, unwritten: dict[str, bytes]
+) -> str:
+    """Add a file of the pairs, for a person to read, and return the start of a sentence about them."""
+    pairs = []
+    for index, others in twins.items():
+        alike = [test[index], *(training[other] for other in others)]
+        pairs.append("\n".join(f"{one.source}, with the answer {one.answer}:\n{one.question}\n" for one in alike))
+    contents = f"\n{'-' * 80}\n".join(pairs).encode(errors="backslashreplace")
+    file = _file_name(f"twins-{name}", contents, ".txt")
+    unwritten[file] = contents
     where = some_sources([test[index] for index in twins])
-    return f"{len(twins)} of {name}'s {len(test)} problems are also in --data ({where})"
+    return f"{len(twins)} of {name}'s {len(test)} problems are also in --data ({where}; a run lists them in {file})"
 
 
-def _trained_on_warning(name: str, test: list[Problem], twins: Twins, is_all: bool) -> str:
+def _trained_on_warning(name: str, shared: str, is_all: bool) -> str:
     if is_all:
         return f"warning: {name} is the training data itself, so its scores say nothing of new problems"
-    return f"warning: {_shared(name, test, twins)}, and are trained on"
+    return f"warning: {shared}. They are trained on, and are also scored apart"
 
 
-def _without(problems: list[Problem], others: list[Problem]) -> list[Problem]:
-    questions = {problem.question for problem in others}
-    return [problem for problem in problems if problem.question not in questions]
+# A run that goes on
 
 
-# A stored run's sets. The checksums and keys here belong to the stored format.
+def resumed_sets(kept: Sets, settings: Settings, report: Report) -> Sets:
+    """The run keeps its training and validation problems. Its other evaluation sets follow --eval_data."""
+    commits = dict(kept.commits)
+    unwritten = dict(kept.unwritten)
+    training = _if_unchanged(kept.training, settings.data, "train", settings, report, commits)
+    if not training:
+        raise InputError(
+            f"{settings.out_dir} holds another run: --data has other contents. Undo that, or choose another --out_dir"
+        )
+    evaluation = {"validation": kept.evaluation["validation"]} if settings.validation else {}
+    for name, spec in evaluation_specs(settings.eval_data, settings).items():
+        its_settings = settings_of_set(name, settings)
+        unchanged = None
+        if name in kept.evaluation:
+            unchanged = _if_unchanged(kept.evaluation[name], spec, "test", its_settings, report, commits)
+        if unchanged:
+            evaluation[name] = unchanged
+        else:
+            test, source = read_source(spec, "test", its_settings, report, commits)
+            test = without_trained(name, test, training.problems, settings, report, unwritten)
+            evaluation[name] = keep(f"eval-{name}", test, source, unwritten)
+    return Sets(training, evaluation, commits, unwritten)
 
 
-def stored_problems(run: dict[str, Any]) -> list[Problem]:
-    """The training set of the run with this config.json. Files that are gone or have changed raise an error."""
-    training, _ = _stored_training(run)
-    return training.problems
+def _if_unchanged(
+    kept: KeptSet, spec: str, split: Split, settings: Settings, report: Report, commits: Commits
+) -> KeptSet | None:
+    """The set, if its source is gone, has the same bytes, or gives the same problems from other bytes."""
+    try:
+        files_crc32 = files_checksum(spec, split, reading_flags(settings), commits)
+    except (InputError, OSError):
+        if spec != kept.source["spec"]:
+            raise
+        report(f"note: {spec} cannot be read, so the run uses its own copy, {kept.file}")
+        return kept
+    if files_crc32 != kept.source["files_crc32"]:
+        problems = load_set(spec, split, settings, lambda text: None, commits)
+        if fingerprint(problems, with_rows=bool(settings.reward)) != kept.source["problems_crc32"]:
+            return None
+    return replace(kept, source=kept.source | {"spec": spec, "files_crc32": files_crc32})
 
 
-def trained_on(run: dict[str, Any], benchmarks: Benchmarks) -> dict[str, set[int]]:
-    """For each set, the indices of its problems that are in the run's training set. Raises as `stored_problems`."""
-    twins = find_twins(stored_problems(run), benchmarks, run["instruction"])
-    return {name: set(indices) for name, indices in twins.items()}
-
-
-def stored_benchmarks(run: dict[str, Any], changes: dict[str, Any], report: Report) -> Benchmarks:
-    """The run's validation and evaluation sets. `changes` replace settings of the run, under train.py's names."""
-    settings = Settings(**run | changes)
-    held_out: list[Problem] = []
-    if run["validation"]:
-        training, reader = _stored_training(run)
-        held_out = training.held_out
-        wording = {"instruction": settings.instruction, "system_prompt": settings.system_prompt}
-        if any(run[name] != text for name, text in wording.items()):
-            sources = Sources(recorded_commits(run))
-            reworded = load_set(run["data"], "train", Settings(**run | wording), _say_nothing, sources, reader)
-            held_out = _with_row_keys(reworded, map(_row_key, held_out))
-    whole, _ = _read_evaluation(settings, run, recorded_commits(run), held_out, report)
-    validation = {"validation": held_out} if held_out else {}
-    return validation | _limited(whole, settings.eval_limit)
-
-
-def recorded_commits(run: dict[str, Any]) -> dict[str, str]:
-    """The commit at which the run read each data set on the hub."""
-    return dict(run.get("data_record", {}).get("commits", {}))
-
-
-def _stored_training(run: dict[str, Any]) -> tuple[_Training, _Reader]:
-    settings = Settings(**run)
-    training, reader = _read_training(settings, run, recorded_commits(run), _say_nothing)
-    same_files = training.files_crc32 == run.get("data_record", {}).get("data_crc32")
-    if not same_files and _checksum(settings, training.problems) != run["data_crc32"]:
-        raise InputError(f"{run['data']} has changed since the run")
-    return training, reader
-
-
-def _read_training(
-    settings: Settings, stored: dict[str, Any], commits: dict[str, str], report: Report
-) -> tuple[_Training, _Reader]:
-    """--data, apart from the validation set and the questions that the stored run left out."""
-    record = stored.get("data_record", {})
-    held_out_keys = record.get("held_out", "").split()
-    left_out_keys = set(record.get("left_out", "").split())
-
-    def read(reader: _Reader, report: Report) -> _Training:
-        sources = Sources(commits)
-        problems = load_set(settings.data, "train", settings, report, sources, reader)
-        files_crc32 = sources.checksum((_reading_flags(settings), settings.validation))
-        if settings.validation >= len(problems):
-            raise InputError(
-                f"--validation={settings.validation} leaves none of the {len(problems)} problems to train on"
-            )
-        # The draw is the same for every seed, so that runs compare.
-        held_out = [problems[pick(len(problems), (), position)] for position in range(settings.validation)]
-        # Another reading of the same files may draw other problems, which the run has trained on.
-        if files_crc32 == record.get("data_crc32") and list(map(_row_key, held_out)) != held_out_keys:
-            held_out = _with_row_keys(problems, held_out_keys)
-        if left_out_keys:
-            problems = [problem for problem in problems if _question_key(problem) not in left_out_keys]
-        return _Training(_without(problems, held_out), held_out, files_crc32)
-
-    return _as_begun("data", read, lambda training: _checksum(settings, training.problems), stored, report)
-
-
-def _read_evaluation(
-    settings: Settings, stored: dict[str, Any], commits: dict[str, str], held_out: list[Problem], report: Report
-) -> tuple[Benchmarks, _Reader]:
-    """The whole sets of --eval_data."""
-
-    def read(reader: _Reader, report: Report) -> Benchmarks:
-        whole = load_benchmarks(settings.eval_data, 0, settings, report, Sources(commits), reader)
-        if held_out and "validation" in whole:
-            raise InputError("--validation makes a set called 'validation', and --eval_data has one too; rename that")
-        return whole
-
-    def checksum(whole: Benchmarks) -> int:
-        return _checksum(settings, held_out, *_limited(whole, settings.eval_limit).values())
-
-    return _as_begun("eval_data", read, checksum, stored, report)
-
-
-def _as_begun(
-    flag: str,
-    read: Callable[[_Reader, Report], _T],
-    checksum: Callable[[_T], int],
-    stored: dict[str, Any],
+def without_trained(
+    name: str,
+    test: list[Problem],
+    training: list[Problem],
+    settings: Settings,
     report: Report,
-) -> tuple[_T, _Reader]:
-    """The reading that gives the stored checksum, or else today's, and its reader."""
-    oldest = stored.get("data_record", {}).get("reader", 0)
-    if stored and READERS[oldest] is not RowReader:
-        for reader in reversed(READERS[oldest:]):
-            with suppress(InputError):
-                result = read(reader, _say_nothing)
-                if checksum(result) == stored[f"{flag}_crc32"]:
-                    if reader is not RowReader:
-                        report(f"note: this run keeps reading --{flag} as it began; a new run reads it differently")
-                    return result, reader
-    return read(RowReader, report), RowReader
+    unwritten: dict[str, bytes],
+) -> list[Problem]:
+    """A set that is added to a run. The run has trained already, so now it is the evaluation that gives way."""
+    twins = find_twins(training, {name: test}, settings.instruction)[name]
+    if not twins:
+        return test
+    shared = _describe_twins(name, test, training, twins, unwritten)
+    is_all = len(twins) == len(test)
+    if is_all or settings.train_on_test:
+        report(_trained_on_warning(name, shared, is_all))
+        return _marked(test, twins)
+    report(f"{shared}; the run began with them, so they are left out of its scores")
+    return _without(test, twins)
+
+
+# The files in problems/
+
+# A parquet row may hold values that JSON lacks. Each is written as an object with one key, such as {"$date": "..."}.
+_TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {  # the type, to JSON, and from JSON
+    "$datetime": (datetime, datetime.isoformat, datetime.fromisoformat),  # before date, of which it is a kind
+    "$date": (date, date.isoformat, date.fromisoformat),
+    "$time": (time, time.isoformat, time.fromisoformat),
+    "$timedelta": (timedelta, lambda x: x // timedelta.resolution, lambda x: x * timedelta.resolution),
+    "$decimal": (Decimal, str, Decimal),
+    "$uuid": (uuid.UUID, str, uuid.UUID),
+    "$bytes": (bytes, lambda x: base64.b64encode(x).decode(), base64.b64decode),
+}
+_FIELDS = ["id", *(field.name for field in fields(Problem) if field.name != "id")]
+
+
+def keep(name: str, problems: list[Problem], source: Source, unwritten: dict[str, bytes]) -> KeptSet:
+    """Add the set's file to `unwritten`. The problems are read back from it, so a resume gets the very same ones."""
+    encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_tagged).encode
+    lines = []
+    for problem in problems:
+        values = vars(problem)
+        line = {name: values[name] for name in _FIELDS if values[name] or name in ("id", "question", "answer")}
+        lines.append(encode(line) + "\n")
+    contents = "".join(lines).encode(errors="backslashreplace")  # half of a surrogate pair becomes JSON's escape
+    file = _file_name(name, contents, ".jsonl")
+    unwritten[file] = contents
+    return KeptSet(_problems_in(contents), file, source)
+
+
+def read_sets(run: Path, record: dict[str, Any]) -> Sets:
+    """`record` is the entry "sets" of the run's config.json."""
+
+    def read(file: str, source: Source) -> KeptSet:
+        contents = (run / file).read_bytes() if (run / file).is_file() else b""
+        if not file.endswith(f"{zlib.crc32(contents):08x}.jsonl"):
+            raise InputError(f"{run / file} holds problems of this run, and is gone or was edited; put it back")
+        return KeptSet(_problems_in(contents), file, source)
+
+    evaluation = {name: read(**entry) for name, entry in record["evaluation"].items()}
+    return Sets(read(**record["training"]), evaluation, record["commits"], unwritten={})
+
+
+def _file_name(name: str, contents: bytes, suffix: str) -> str:
+    return f"problems/{name}-{zlib.crc32(contents):08x}{suffix}"
+
+
+def _problems_in(contents: bytes) -> list[Problem]:
+    as_list = b"[" + contents.rstrip().replace(b"\n", b",") + b"]"  # one call parses far faster than one for each line
+    problems = []
+    for line in json.loads(as_list, object_hook=_untagged if b'{"$' in contents else None):
+        for name in line.keys() & {"history", "frame", "alternatives"}:
+            line[name] = tuple(line[name])
+        problems.append(Problem(**line))
+    return problems
+
+
+def _tagged(value: Any) -> Any:
+    for tag, (kind, to_json, _) in _TAGS.items():
+        if isinstance(value, kind):
+            return {tag: to_json(value)}
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _untagged(entries: dict[str, Any]) -> Any:
+    if len(entries) != 1 or entries.keys().isdisjoint(_TAGS):
+        return entries
+    [(tag, value)] = entries.items()
+    _, _, from_json = _TAGS[tag]
+    return from_json(value)
+
+
+# Sources, under the flags that train.py and eval.py share
+
+
+def read_source(
+    spec: str, split: Split, settings: Settings, report: Report, commits: Commits
+) -> tuple[list[Problem], Source]:
+    problems = load_set(spec, split, settings, report, commits)
+    files_crc32 = files_checksum(spec, split, reading_flags(settings), commits)
+    problems_crc32 = fingerprint(problems, with_rows=bool(settings.reward))
+    return problems, {"spec": spec, "files_crc32": files_crc32, "problems_crc32": problems_crc32}
+
+
+def files_checksum(spec: str, split: Split, flags: object, commits: Commits) -> int:
+    """A checksum of the flags that read a set, and of its files' bytes."""
+    crc = zlib.crc32(repr(flags).encode())
+    for source in source_files(spec, split, commits):
+        crc = zlib.crc32(source.encode(), crc) if isinstance(source, str) else checksum([source], crc)
+    return crc
 
 
 def fingerprint(problems: Iterable[Problem], with_rows: bool) -> int:
@@ -276,50 +339,14 @@ def fingerprint(problems: Iterable[Problem], with_rows: bool) -> int:
     return zlib.crc32(json.dumps(parts, default=str).encode())
 
 
-def _checksum(settings: Settings, *sets: list[Problem]) -> int:
-    return fingerprint((problem for problems in sets for problem in problems), with_rows=bool(settings.reward))
-
-
-def _with_row_keys(problems: list[Problem], keys: Iterable[str]) -> list[Problem]:
-    """The problems with these keys, in that order, as far as their rows still give problems."""
-    by_key = {_row_key(problem): problem for problem in problems}
-    return [by_key[key] for key in keys if key in by_key]
-
-
-def _row_key(problem: Problem) -> str:
-    """Names a problem by its row, so that neither the reader nor the file's name matters."""
-    content = problem.row or problem.source  # the built-in task has no rows
-    return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:_KEY_DIGITS]
-
-
-def _question_key(problem: Problem) -> str:
-    return hashlib.sha256(problem.question.encode()).hexdigest()[:_KEY_DIGITS]
-
-
-def _say_nothing(text: str) -> None:
-    """The report for a file that the run has reported on already."""
-
-
-# Sets under the flags that train.py and eval.py share
-
-
-def load_benchmarks(
-    specs: str,
-    limit: int,
-    settings: Settings,
-    report: Report,
-    sources: Sources | None = None,
-    reader: _Reader = RowReader,
-) -> Benchmarks:
-    """Comma-separated sets by name, each with only its first `limit` problems. A limit of 0 keeps all."""
-    benchmarks: Benchmarks = {}
-    verified = verified_sets(settings)
-    for name, spec in set_names(specs).items():
-        own_settings = Settings(**vars(settings) | {"reward": ""}) if name in verified else settings
-        benchmarks[name] = load_set(spec, "test", own_settings, report, sources, reader)
-    if unknown := verified - benchmarks.keys():
-        raise InputError(f"--verified names {min(unknown)!r}, which is not among the sets {list(benchmarks)}")
-    return _limited(benchmarks, limit)
+def evaluation_specs(specs: str, settings: Settings) -> dict[str, str]:
+    """Comma-separated sets by name."""
+    named = set_names(specs)
+    if unknown := verified_sets(settings) - named.keys():
+        raise InputError(f"--verified names {min(unknown)!r}, which is not among the sets {list(named)}")
+    if "validation" in named and vars(settings).get("validation"):
+        raise InputError("--validation makes a set called 'validation', and --eval_data has one too; rename that")
+    return named
 
 
 def verified_sets(settings: Settings) -> set[str]:
@@ -327,37 +354,14 @@ def verified_sets(settings: Settings) -> set[str]:
     return {name.strip() for name in settings.verified.split(",")} - {""}
 
 
-def _limited(benchmarks: Benchmarks, limit: int) -> Benchmarks:
-    return {name: problems[: limit or None] for name, problems in benchmarks.items()}
+def settings_of_set(name: str, settings: Settings) -> Settings:
+    """A set that --verified names is read and graded as if there were no custom reward."""
+    if name in verified_sets(settings):
+        return Settings(**vars(settings) | {"reward": "", "scored_by": ""})
+    return settings
 
 
-def load_set(
-    spec: str,
-    split: Literal["train", "test"],
-    settings: Settings,
-    report: Report,
-    sources: Sources | None = None,
-    reader: _Reader = RowReader,
-) -> list[Problem]:
-    """`load_problems` under a script's settings."""
-    flags = _reading_flags(settings)
-    for flag, value in flags.items():
-        if re.search(r"[\ud800-\udfff]", str(value)):
-            raise InputError(f"--{flag} holds half of a surrogate pair, so it is not valid text")
-    system_prompt = flags.pop("system_prompt")
-    problems = load_problems(spec, split, report=report, sources=sources, reader_class=reader, **flags)
-
-    name = ",".join(map(dataset_name, split_specs(spec)))
-    if problems[0].frame == ("", "") and not settings.question_template:
-        report(f"{name}: under --raw_prompts, its bare questions get no chat template or instruction")
-    if flags["need_answer"]:
-        _report_unreadable_golds(name, problems, report)
-    if system_prompt:
-        problems = [_with_system_prompt(problem, system_prompt) for problem in problems]
-    return problems
-
-
-def _reading_flags(settings: Settings) -> dict[str, Any]:
+def reading_flags(settings: Settings) -> dict[str, Any]:
     """The settings that decide which problems a file gives. Their order belongs to the stored format."""
     return {
         "question_column": settings.question_column,
@@ -368,6 +372,36 @@ def _reading_flags(settings: Settings) -> dict[str, Any]:
         "system_prompt": settings.system_prompt,
         "need_answer": any(not file for file, _, _ in reward_terms(settings.reward)),  # the verifier has no file
     }
+
+
+def load_set(
+    spec: str, split: Split, settings: Settings, report: Report, commits: Commits | None = None
+) -> list[Problem]:
+    """`load_problems` under a script's settings. Each problem's id is its position among them."""
+    flags = reading_flags(settings)
+    for flag, value in flags.items():
+        if re.search(r"[\ud800-\udfff]", str(value)):
+            raise InputError(f"--{flag} holds half of a surrogate pair, so it is not valid text")
+    system_prompt = flags.pop("system_prompt")
+    problems = load_problems(spec, split, report=report, commits=commits, **flags)
+
+    name = ",".join(map(dataset_name, split_specs(spec)))
+    if problems[0].frame == ("", "") and not settings.question_template:
+        report(f"{name}: under --raw_prompts, its bare questions get no chat template or instruction")
+    if flags["need_answer"]:
+        _report_unreadable_golds(name, problems, report)
+    for position, problem in enumerate(problems):
+        object.__setattr__(problem, "id", position)  # nothing else holds them yet, and copies would take seconds
+    return _with_system_prompt(problems, system_prompt)
+
+
+def reworded(problems: list[Problem], settings: Settings) -> list[Problem]:
+    """A run's problems under other flags than the run's, such as another --instruction."""
+    flags = reading_flags(settings)
+    system_prompt = flags.pop("system_prompt")
+    pairs = zip(problems, read_again(problems, **flags), strict=True)
+    again = [replace(new, id=old.id, trained_on=old.trained_on) for old, new in pairs]
+    return _with_system_prompt(again, system_prompt)
 
 
 def _report_unreadable_golds(name: str, problems: list[Problem], report: Report) -> None:
@@ -383,6 +417,11 @@ def _report_unreadable_golds(name: str, problems: list[Problem], report: Report)
     )
 
 
-def _with_system_prompt(problem: Problem, text: str) -> Problem:
-    other_turns = [turn for turn in problem.history if turn["role"] != "system"]
-    return replace(problem, history=({"role": "system", "content": text}, *other_turns))
+def _with_system_prompt(problems: list[Problem], text: str) -> list[Problem]:
+    if not text:
+        return problems
+    changed = []
+    for problem in problems:
+        other_turns = [turn for turn in problem.history if turn["role"] != "system"]
+        changed.append(replace(problem, history=({"role": "system", "content": text}, *other_turns)))
+    return changed

@@ -1,23 +1,24 @@
-"""train.py's settings: those that it refuses, those that shape a run's results, and those that a run has stored."""
+"""train.py's settings: those that it refuses, and those that may change on a resume or in the loop."""
 
 import ast
+import shlex
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import configurator
 from configurator import InputError, Settings
 from engine.ranks import Report
 from harness.code import ROOT
-from harness.files import read_object
 from harness.plots import require_extra
-from pretrained.hub import split_revision
 
 MAX_EVAL_SAMPLES = 65_536
 _MAX_ANSWERS = 2**20  # in one step
 
 MARK = "run.json"  # in an exported model: whose it is, and of which step
+DESCRIPTION = "model's config or tokenizer_crc32"  # an entry of config.json
+
+RunConfig = dict[str, Any]  # a run's config.json: its settings, and its records
 
 # These change only speed or memory, and the results by rounding at most.
 SPEED_ONLY = (
@@ -47,7 +48,7 @@ LOGGING = (
     "wandb_project",
 )
 # What these name or build is compared by its checksum, so their own spelling may change.
-BY_CONTENT = ("model", "data", "eval_data", "question_template", "raw_prompts", "train_on_test")
+BY_CONTENT = ("model", "data", "eval_data")
 NO_EFFECT = (*SPEED_ONLY, *LOGGING, *BY_CONTENT, "max_steps", "change_lr", "change_code")
 
 # These may change on a resume, the schedule only with --change_lr. The change is recorded.
@@ -61,6 +62,15 @@ EVALUATION = (
     "scored_by",
 )
 SCHEDULE = ("lr", "warmup_steps", "decay_steps")
+
+# The start has built something from these, so a fork's loop cannot change them. It can change all others.
+READ_ONCE = (
+    *("model", "lora_rank", "weight_decay", "out_dir", "tensorboard", "wandb_project", "reward", "scored_by"),
+    *("data", "eval_data", "validation", "train_on_test", "verified", "eval_limit", "max_prompt_tokens"),
+    *("question_column", "answer_column", "question_template", "raw_prompts", "instruction", "system_prompt"),
+    *("stop", "keep_stop", "thinking"),
+    *("device", "dtype", "transformers_layers", "activation_checkpointing", "compile", "kernels", "timeout_minutes"),
+)
 
 
 def check_settings(settings: Settings) -> None:
@@ -128,41 +138,6 @@ def train_defaults() -> dict[str, Any]:
     return defaults
 
 
-def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run that is older than a setting ran as that setting's default does."""
-    # A run that does not say otherwise followed the config's tie_word_embeddings, whatever the weights held.
-    return train_defaults() | {"own_head": False} | stored
-
-
-def run_settings(path: Path) -> dict[str, Any]:
-    """The stored settings if this is a run's folder, or else nothing."""
-    stored = read_object(path / "config.json")
-    if "run_id" in stored and type(stored.get("format")) is int:
-        return with_defaults(stored)
-    return {}
-
-
-def locate(run: Path, name: str) -> str:
-    """A path from the settings of the run in this folder, made usable from any folder. Other names stay as they are."""
-    stored = run_settings(run)
-    started_in = []
-    if "working_dir" in stored:
-        started_in.append(Path(stored["working_dir"]))
-    # A relative out_dir shows where the run started too, even after the whole tree has moved.
-    out_dir = Path(stored["out_dir"]).parts
-    here = run.resolve().parts
-    if here[-len(out_dir) :] == out_dir:
-        started_in.append(Path(*here[: -len(out_dir)]))
-    for folder in started_in:
-        if (folder / name).exists():
-            return str(folder / name)
-    return name
-
-
-def at_recorded_commit(model: str, stored: dict[str, Any]) -> str:
-    """The hub's model at the commit that the stored run had, unless `model` asks for something else."""
-    commit = stored.get("model_record", {}).get("commit")
-    if not commit or Path(model).is_dir():
-        return model
-    repo, _ = split_revision(stored["model"])
-    return f"{repo}@{commit}" if model in (stored["model"], repo) else model
+def as_flag(name: str, value: Any) -> str:
+    text = "auto" if value is None else str(value)
+    return f"--{name}={text.lower() if isinstance(value, bool) else shlex.quote(text)}"

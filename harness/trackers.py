@@ -9,7 +9,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from configurator import InputError
+from engine.ranks import Ranks
 from harness.files import atomic, read_log
 from harness.plots import PANELS, draw_curves, drawn_by_us
 
@@ -63,6 +66,12 @@ class Trackers(AbstractContextManager["Trackers"]):
         except Exception as error:  # no picture is worth stopping a run for
             print(f"warning: {picture} will not be drawn: {error}", flush=True)
             self._drawing = False
+
+
+def progress_bar(name: str, answers: int, ranks: Ranks) -> tqdm:
+    """That of an evaluation."""
+    hidden = None if ranks.rank == 0 else True  # with None, tqdm draws only on a terminal
+    return tqdm(total=answers, desc=name, unit="answer", leave=False, disable=hidden)
 
 
 def _numbers(metrics: _Row) -> dict[str, float]:

@@ -25,7 +25,7 @@ from configurator import InputError
 from engine.memory import tune_allocator
 from harness.custom_rewards import RewardError
 from harness.files import write_json
-from harness.origin import Origin
+from harness.origin import find_origin
 from study.cosines import resamples, shown, with_interval
 from study.probe import Projection, Task, claim
 from study.report import table
@@ -158,7 +158,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         settings = settings_from(shlex.split(common))
         folder = Path(out_dir)
         for name in (old, new):  # a mistyped name should not wait for the sampling
-            Origin(name)
+            find_origin(name)
         tune_allocator(settings.device)
         task = Task(settings)
         claim(folder, task.described() | {"old": old, "new": new, "problems": problems, "samples": samples})

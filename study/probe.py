@@ -19,8 +19,8 @@ from engine.lora import adapted_layers, add_adapters
 from engine.passes import micro_batches
 from engine.ranks import Ranks, use_gpu
 from harness.files import checksum, write_json
-from harness.grading import Grader, decode_answers
-from harness.origin import Origin
+from harness.grading import decode_answers, load_grader
+from harness.origin import find_origin
 from harness.prompts import training_problems
 from harness.sets import fingerprint, load_set
 from harness.settings import NO_EFFECT
@@ -77,9 +77,9 @@ class Task:
     def __init__(self, settings: Settings) -> None:
         s = self.settings = settings
         self.device = torch.device("cuda" if use_gpu(s.device) else "cpu")
-        self._grader = Grader.from_settings(s)
+        self._grader = load_grader(s)
         problems = load_set(s.data, "train", s, print)
-        self._origin = Origin(s.model)
+        self._origin = find_origin(s.model)
         self.chat = Chat(self._origin.source, s.thinking, s.stop, s.keep_stop, s.raw_prompts)
         self._problems = training_problems(problems, self.chat, s.max_prompt_tokens, print)
         self._crc32 = fingerprint(problems, with_rows=bool(s.reward))
@@ -113,7 +113,7 @@ class Task:
     def load(self, name: str) -> Model:
         s = self.settings
         length = max(self.chat.prompt_length(problem) for problem in self._problems) + s.max_new_tokens
-        model = Origin(name).load(self.device, length, trainable=False, dtype=s.dtype)
+        model = find_origin(name).load(self.device, length, trainable=False, dtype=s.dtype)
         model.activation_checkpointing = s.activation_checkpointing
         attach_kernels(model if s.kernels and self.device.type == "cpu" else None)
         return model

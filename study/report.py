@@ -16,7 +16,7 @@ from harness import plots
 from harness.differences import shares
 from harness.files import read_log
 from harness.intervals import format_interval, interval, paired, paired_difference
-from harness.resume import DESCRIPTION
+from harness.settings import DESCRIPTION
 from study.plan import CONTRASTS, VARIANCE_ARMS, Part, baseline
 
 Row = dict[str, Any]
