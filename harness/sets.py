@@ -5,11 +5,13 @@ problem a line. Training, a resume and every evaluation of the run's models use 
 """
 
 import base64
+import gc
 import json
 import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -78,9 +80,20 @@ class Sets:
                 partial.write_bytes(contents)
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's garbage collector would walk a large set again and again as it grows, for a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 # A new run
 
 
+@_without_collection()
 def new_sets(settings: Settings, report: Report) -> Sets:
     # 1. Read the sources.
     commits: Commits = {}
@@ -267,6 +280,7 @@ def keep(name: str, problems: list[Problem], source: Source, unwritten: dict[str
     return KeptSet(_problems_in(contents), file, source)
 
 
+@_without_collection()
 def read_sets(run: Path, record: dict[str, Any]) -> Sets:
     """`record` is the entry "sets" of the run's config.json."""
 

@@ -153,6 +153,7 @@ def begin(run: Run, decoder: Model, reference: Model | None, optimizer: Optimize
     # 11. Write any new problems, the copy of our code and config.json. Cut from the logs the steps that come again.
     first_step = run.step + 1 if run.step else 0  # without a checkpoint, the evaluation of step 0 comes again too
     ranks.first(lambda: run.sets.write(run.folder.path))
+    run.sets.unwritten.clear()
     ranks.first(lambda: code.keep_copy(run.code, run.folder.path))
     ranks.first(lambda: run.folder.begin(run.config, first_step))
     _announce(run)
