@@ -168,12 +168,13 @@ def _export(run: ModelsRun | None) -> None:
 
 
 def _changed_code(run: ModelsRun, this_code: code.Code) -> list[str]:
-    """The files that sample or grade in another way than the run's did. Another --reward is no change of code."""
+    """The files that sample or grade in another way than the run's did. Another --reward may have other files."""
     if run.config["scoring_code"] is None:
         return []
     changed = code.edits_since(run.config["scoring_code"], run.config["version"], this_code)
     if reward not in (run.config["reward"], _located_reward(run)):
-        changed = [name for name in changed if not name.startswith(code.REWARD)]
+        shared = run.config["scoring_code"].keys() & this_code.checksums.keys()
+        changed = [name for name in changed if name in shared or not name.startswith(code.REWARD)]
     if changed and not change_code:
         raise InputError(
             f"{model} is from a run that sampled or graded with other code, which differs in {', '.join(changed)}. "
@@ -187,6 +188,8 @@ def _benchmarks_for(run: ModelsRun, settings: Settings, grader: Grader, own_sets
     """The sets, in which the problems that the run trained on are marked. The reward gets its arguments as it did."""
     grader.state.global_step = run.config["max_steps"] if run.step is None else run.step
     grader.state.max_steps = run.config["max_steps"]
+    if run.config["reward"]:
+        grader.text_completions = run.config["text_completions"]
     training_data = _located_sets(run, run.config["data"])
     eval_data = _located_sets(run, run.config["eval_data"]) if own_sets else ""
     try:

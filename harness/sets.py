@@ -253,15 +253,15 @@ def without_trained(
 
 # The files in problems/
 
-# A parquet row may hold values that JSON lacks. Each is written as an object with one key, such as {"$date": "..."}.
+# A parquet row may hold values that JSON lacks. Each is written as an object whose one key names its type.
 _TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {  # the type, to JSON, and from JSON
-    "$datetime": (datetime, datetime.isoformat, datetime.fromisoformat),  # before date, of which it is a kind
-    "$date": (date, date.isoformat, date.fromisoformat),
-    "$time": (time, time.isoformat, time.fromisoformat),
-    "$timedelta": (timedelta, lambda x: x // timedelta.resolution, lambda x: x * timedelta.resolution),
-    "$decimal": (Decimal, str, Decimal),
-    "$uuid": (uuid.UUID, str, uuid.UUID),
-    "$bytes": (bytes, lambda x: base64.b64encode(x).decode(), base64.b64decode),
+    "$python.datetime": (datetime, datetime.isoformat, datetime.fromisoformat),  # before date, of which it is a kind
+    "$python.date": (date, date.isoformat, date.fromisoformat),
+    "$python.time": (time, time.isoformat, time.fromisoformat),
+    "$python.timedelta": (timedelta, lambda x: x // timedelta.resolution, lambda x: x * timedelta.resolution),
+    "$python.decimal": (Decimal, str, Decimal),
+    "$python.uuid": (uuid.UUID, str, uuid.UUID),
+    "$python.bytes": (bytes, lambda x: base64.b64encode(x).decode(), base64.b64decode),
 }
 _FIELDS = ["id", *(field.name for field in fields(Problem) if field.name != "id")]
 
@@ -301,7 +301,7 @@ def _file_name(name: str, contents: bytes, suffix: str) -> str:
 def _problems_in(contents: bytes) -> list[Problem]:
     as_list = b"[" + contents.rstrip().replace(b"\n", b",") + b"]"  # one call parses far faster than one for each line
     problems = []
-    for line in json.loads(as_list, object_hook=_untagged if b'{"$' in contents else None):
+    for line in json.loads(as_list, object_hook=_untagged if b'{"$python.' in contents else None):
         for name in line.keys() & {"history", "frame", "alternatives"}:
             line[name] = tuple(line[name])
         problems.append(Problem(**line))
