@@ -1,4 +1,3 @@
-# ruff: noqa: SIM905
 """Measure the verifier: its errors on labelled responses, its robustness, and how its time grows.
 
 python -m bench.verifier score cases.jsonl    (rows with "response", "gold" and a boolean "correct")
@@ -16,63 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from reward import extract_answer, group_answers, is_correct, is_readable
-
-HOSTILE: dict[str, Callable[[int], str]] = {
-    "prose": lambda n: "so we go on " * (n // 12),
-    "digits": lambda n: "9" * n,
-    "open boxes": lambda n: "\\boxed{" * (n // 7),
-    "listed boxes": lambda n: "\\boxed{1}, \\boxed{3} or " * (n // 24),
-    "nested braces": lambda n: "\\boxed" + "{" * (n // 2) + "}" * (n // 2),
-    "long sum in a box": lambda n: "\\boxed{" + "1+" * (n // 2) + "1}",
-    "markers": lambda n: "Answer: " * (n // 8),
-    "near markers": lambda n: "answer #### " * (n // 12),
-    "open math": lambda n: "\\( \\[ $1 " * (n // 9),
-    "backslashes": lambda n: "\\" * n,
-    "spaces": lambda n: "Answer:" + " " * n,
-    "stars": lambda n: "final answer" + "*" * n,
-    "powers in bold": lambda n: "Answer: " + " **3**n" * (n // 7),
-    "think tags": lambda n: "<think></think>" * (n // 15),
-    "channel tags": lambda n: "<|channel|>final <|message" * (n // 26),
-}
-
-_ATOMS = r"0 1 2 7 12 999 2400 1,000 0.5 .3 1e9 1e3000 x y n i e \pi \infty 0.\overline{3} 9^{999} 3^{2000} ½".split()
-_SHAPES = r"""@+@ @-@ @*@ @/@ @^{@} @@ (@) (@,@) [@,@) \{@,@\} @,@ @=@ @<x<@ @:@ -@ @! |@| @\pm@ @_{@} @^\circ @\%
-    \frac{@}{@} \sqrt{@} \sqrt[@]{@} \binom{@}{@} \sin(@) \tan(@) \arccos(@) \log_{@}(@) \exp(@)
-    \lfloor(@)\rfloor \text{@} @\text{cm} \begin{pmatrix}@&@\\@&@\end{pmatrix}
-    @;@ @\ne@ x>@\text{and}x<@ x=@,y=@ @,\ldots,@ f(@) \ln(@) \{\{@\},@\} \$@ @}\text{or}\boxed{@""".split()
-_SCRAPS = r"""\boxed{ \fbox { } ( ) [ ] \{ \} $ $$ \( \) \[ \] \ \\ , . ^ _ = ≈ < ≥ ± ∓ ! ? : ** & % ° √ ² ₂ ٣ ① ℝ 万
-    ſ İ <think> </think> <answer> #### Answer: or and not is million base (A) \text{ \frac \over
-    \end{pmatrix} ... ' ; ∪ ≠ np. sixths per (pull-ups) <channel|> <|channel|> 个 的 第 th -- AB 2021-03-04""".split()
-_SCRAPS += [" ", "   ", "\n", "\x00", "\ud800", " the answer is ", *_ATOMS]
-
-
-def _formula(rng: random.Random, depth: int) -> str:
-    if depth == 0 or rng.random() < 0.15:
-        return rng.choice(_ATOMS)
-    first, *rest = rng.choice(_SHAPES).split("@")
-    return first + "".join(_formula(rng, depth - 1) + piece for piece in rest)
-
-
-def _answer(rng: random.Random) -> str:
-    text = _formula(rng, rng.randint(0, 6))
-    kind = rng.choice(["damaged", "noise", "loop", "intact", "intact"])
-    if kind == "damaged":
-        at = rng.randint(0, len(text))
-        return text[:at] + rng.choice(_SCRAPS) + text[at + rng.randint(0, 3) :]
-    if kind == "noise":
-        return "".join(rng.choices(_SCRAPS, k=rng.randint(0, 100)))
-    if kind == "loop":  # up to about the longest answer that is parsed
-        unit = rng.choice([_formula(rng, 2) + rng.choice("+*/,= "), "".join(rng.choices(_SCRAPS, k=rng.randint(1, 3)))])
-        return unit * (rng.randint(1, 700) // len(unit)) + "1"
-    return text
-
-
-def fuzz_case(rng: random.Random) -> tuple[str, str]:
-    """A response and a gold. Some golds equal the answer in another spelling, which forces a full comparison."""
-    answer = _answer(rng)
-    gold = rng.choice([_answer(rng), rng.choice(_ATOMS), "+" + answer, ",".join(reversed(answer.split(",")))])
-    frame = rng.choice(["\\boxed{@}", "\\boxed{@}", "Answer: @", "So it is $@$.", "@"])
-    return frame.replace("@", answer), gold
+from tests.verifier_inputs import HOSTILE, fuzz_case
 
 
 def _cpu_ms(function: Callable[[], object]) -> float:

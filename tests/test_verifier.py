@@ -1,3 +1,5 @@
+"""The verifier's extraction, comparison, limits and grouping, and its verdicts on public data."""
+
 import json
 import os
 import random
@@ -5,9 +7,9 @@ from fractions import Fraction
 from pathlib import Path
 
 import pytest
+from verifier_inputs import HOSTILE, fuzz_case
 
 import reward
-from bench.verifier import HOSTILE, fuzz_case
 from reward import extract_answer, is_correct, is_readable, same_answer
 
 
@@ -353,7 +355,7 @@ def pairwise_groups(answers):
 
 def test_groups_are_those_of_the_pairwise_loop():
     rng = random.Random(0)
-    listed = (Path(__file__).parent / "reward_cases.txt").read_text(encoding="utf-8").splitlines()
+    listed = (Path(__file__).parent / "verifier_cases/answers.txt").read_text(encoding="utf-8").splitlines()
     lines = [*SAME.splitlines(), *DIFFERENT.splitlines(), *(line[1:] for line in listed if line.startswith("+"))]
     rows = [[cell.strip() for cell in line.split("¦") if "»" not in cell] for line in lines]
     # A formula's key is its value at the first point where it has one, and these two lack one where their twins do not.

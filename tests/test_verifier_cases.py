@@ -8,7 +8,7 @@ import pytest
 
 from reward import is_correct
 
-HERE = Path(__file__).parent
+CASES = Path(__file__).parent / "verifier_cases"
 
 
 def listed_cases(path):
@@ -21,12 +21,11 @@ def listed_cases(path):
 
 
 def reported_cases():
-    paths = [HERE / "reward_faults.jsonl", HERE / "faults/second/verifier.jsonl"]
-    rows = [json.loads(line) for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
+    rows = map(json.loads, (CASES / "responses.jsonl").read_text(encoding="utf-8").splitlines())
     return [(row["response"], row["gold"], row["correct"]) for row in rows]
 
 
-@pytest.mark.parametrize("response, gold, correct", [*reported_cases(), *listed_cases(HERE / "reward_cases.txt")])
+@pytest.mark.parametrize("response, gold, correct", [*reported_cases(), *listed_cases(CASES / "answers.txt")])
 def test_cases(response, gold, correct):
     assert is_correct(response, gold) == correct
     assert correct or not is_correct(response, gold, strict=False)
