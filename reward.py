@@ -6,7 +6,7 @@ carry 60 digits, and variables are replaced by fixed sample values. Whatever can
 spelled like the gold, since training exploits a false accept. Limits bound all work, so no timeout is needed.
 
 The file can be copied alone. After the functions to call come its parts: extraction, tokens, numbers, formulas, units
-and names, equations and lists, comparison, and the keys for grouping.
+and names, equations and lists, comparison, the question, and the keys for grouping.
 """
 
 import itertools
@@ -25,10 +25,15 @@ from typing import Any, NamedTuple
 import regex
 
 
-def is_correct(response: str, gold: str, strict: bool = True) -> bool:
-    """Whether the final answer of `response` is `gold`. With `strict=False` the answer need not be marked."""
+def is_correct(response: str, gold: str, strict: bool = True, question: str = "") -> bool:
+    """Whether the final answer of `response` is `gold`. With `strict=False` the answer need not be marked.
+
+    Given the `question`, a copy of its formula is wrong, and so is a list in another order than it asks for.
+    """
     answer = extract_answer(response, strict)
     if answer is None or not same_answer(answer, gold):
+        return False
+    if question and answer.strip() != gold.strip() and not _does_what_is_asked(answer, gold, question):
         return False
     # "7 * 8" has the value 56, but a model that repeats the question has not answered it.
     return strict or not _is_written_integer(gold) or _is_written_integer(answer)
@@ -41,10 +46,11 @@ def extract_answer(response: str, strict: bool = True) -> str | None:
         thought, text = response[: end.start()], response[end.end() :]
     if _REASONING_START.search(text):
         return None
+    text = _json_as_tags(text)
     if box := _LAST_BOX.search(text):
         return _boxed_answer(text, box)
-    if answer := _marked_answer(text):
-        return answer
+    if (answer := _marked_answer(text)) is not None:
+        return answer or None
     if not strict and (answer := _closing_answer(text)):
         return answer
     # A box in the finished reasoning stands only if the reply after it offers no number of its own.
@@ -99,10 +105,11 @@ _re = cache(regex.compile)  # regex's own cache takes longer than most matches h
 
 # A value may stand beside any noun, as in "5 apples". Nouns cannot be listed, so these are the words that it may not
 # stand beside: those that deny or hedge it, and those that make another number of it.
-_DOUBT = r"""(?ix: n['’]t\b | \b(?: not|no|never|n?either|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
-    |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|exclud\w+|eliminated|ruled|except|but|unless|if
-    |nobody|suppose|assum\w+|guess|extraneous|bound|maybe|perhaps|possibly|than|at[ ](?:least|most)|otherwise|else
-    |alternatively|for[ ]all|twice|(?:double|triple|half)[ ]the|(?:half|square|cube)[ ]of )\b )"""
+_NEGATION = r"""(?ix: n['’]t\b | \b(?: not|no|never|neither|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
+    |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|nobody|doubt|maybe|perhaps|possibly )\b )"""
+_DOUBT = rf"""(?ix: {_NEGATION} | \b(?: either|exclud\w+|eliminated|ruled|except|but|unless|if|suppose|assum\w+|guess
+    |extraneous|bound|than|at[ ](?:least|most)|otherwise|else|alternatively|for[ ]all|twice
+    |(?:double|triple|half)[ ]the|(?:half|square|cube)[ ]of )\b )"""
 _VERB = r"(?:was|were|[cw]ould|should|must|can|does|has|seems|looks) "  # begins a remark, as in "B was my first guess"
 _ARITHMETIC = r"""(?ix: \b(?: half|halve[sd]|quarter|quarters[ ]of|thrice|(?:doubl|tripl|quadrupl)ed?|factorial|power
     |root|reciprocal|inverse|inverted|reversed|negated|opposite|itself|mod(?:ulo)?|repeating|recurring|score|gross|grand
@@ -128,8 +135,13 @@ _BOX_CONTENT = _re(  # balanced braces, or a bare number, since TeX also allows 
 )
 _MARKER = _re(
     r"""(?irx) <answer> | \banswer (?: \*{0,2}[ ]?[:：] | \}[ ]?[:=] | [ ](?:is|should[ ]be|must[ ]be)\b:? )
-    | 答案[是为:：] | final[ ]answer\*{0,2}\n
+    | 答案[是为:：] | (?:答案[】\]]|answer】)[:：]? | final[ ]answer\*{0,2}\n
     | \#{4} (?=[ ]{0,4}[-$\\(.\d]) (?![ ]{0,4}\d{1,2}[.)][ ]\S)  # not a numbered heading"""
+)
+_JSON_STRING = r"""(?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')"""
+_JSON_KEY = _re(r"""(?ir)[{,]\s{0,40}["'](?:final[ _]?)?answer["'] ?:""")
+_JSON_REST = _re(  # the key's value, and all up to the brace that closes its object
+    rf"""\s*(?P<value>{_JSON_STRING}|\[[^]]*\]|[^][{{}},"']++)(?P<rest>(?:{_JSON_STRING}|[^{{}}"']|\{{(?&rest))*+\}})"""
 )
 _MARKUP = _re(r"<\|?[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>")  # special tokens, tags and GSM8K's calculator
 # Two stars between operands are Python's power, unless they are the last on a line where Markdown's bold is open.
@@ -143,7 +155,7 @@ _STARS = _re(rf"(?P<power>{_TIGHT_POWER}|{_SPACED_POWER})|\*\*")
 # A formula between dollars, \( \) or \[ \].
 _MATH = r"\$\$(?:[^$\n]|\n(?!\n))++\$\$|(?<!\\)\$(?:\\\$|[^$\n])++\$(?!\d)|\\\([^\n]{1,300}?\\\)|\\\[(?s:.{1,400}?)\\\]"
 # The text up to the end of a sentence or the start of a reason. A full stop inside a formula ends nothing.
-_STATEMENT = _re(rf"(?:(?<!\.\$)(?:{_MATH}|(?!(?:(?<!\.)\.|\?)(?:\s|$)|,? (?:because|since|which)\b)[^\n。]))++")
+_STATEMENT = _re(rf"(?:(?<!\.\$)(?:{_MATH}|(?!(?:(?<!\.)\.|\?)(?:\s|$)|,? (?:because|since|which)\b)[^\n。【]))++")
 # The pieces of a formula in plain prose. "a", "A" and "I" are more often words than variables.
 _TERM = r"""\d++(?:[.,:]\d++)*+ | \.\d++ | \\[a-zA-Z]++ | \\?[$%{}()\[\]] | [-+−*/×÷·^_=≈≠<>≤≥±√π∞°²³] | !=
     | (?<=[\d,][ ]?)(?:\.{3}|…)
@@ -155,11 +167,14 @@ _FORMULA = _re(rf"(?:{_MATH}|(?x:{_TERM}))(?: ?(?:{_MATH}|(?x:{_TERM})))*+")
 _BROKEN_OFF = _re(r"(?:[,:=+\-*/^_({\\]|\n\d+\.|\\(?!pi|infty|circ)[a-z]+)$")
 _DENIAL = _re(  # the words before a value that is not the answer, as in "it must be below 8"
     rf"(?i)(?:{_DOUBT}|{_ARITHMETIC}|\b(?:below|above|under|over|beyond|after|before|almost|nearly|close|far|multiple"
-    r"|divisible|factor))(?: be| equal| to| of| by| from)* +$|\b(?:wrong|incorrect|false)\b[\w ]*$"
+    r"|divisible|factor))(?: be| equal| to| of| by| from)* +$"
 )
+_CLAUSE_END = _re(r"[,;:.!?]\s|\n|\b(?:and|but|so|because|since|when|while|if)\b")
+_RETRACTION = _re(rf",?(?: \w+){{0,2}} (?:(?:is|was|would|can|does) ?(?:be )?{_NEGATION}|cannot be)")  # after a value
 _PREAMBLE = _re(  # harmless words between a marker and its value
     r"^(?:, )?(?:(?:indeed|therefore|thus|then|just|still|also|about|(?!near|unlike|hard|possib)[a-z]+ly|equal to"
-    r"|given by|as follows:|a total of|the (?:number|value|integer|fraction|point|pair|interval|set)),? )+"
+    r"|given by|as follows:|a total of|the (?:number|value|integer|fraction|point|pair|interval|set)"
+    r"|(?i:so|hence|thus|therefore)(?=,)),? )+"
 )
 _LISTED = _re(  # all that may stand between the boxes of one list
     r"""(?x) (?: \\(?:text[a-z]*|q?quad)\b | \\[][()\\ ,;] | \n\d[.)] | [\s$*&{}] | \w+(?=[ }]+(?:and|or)\b)
@@ -167,7 +182,7 @@ _LISTED = _re(  # all that may stand between the boxes of one list
     | (?<=and[ ]|or[ ]|,[ ])the[ ](?!answer|final|result|sum|total|product|correct)\w+(?:[ ]root|[ ]value)? )*+"""
 )
 _NAMED = _re(r"(?<=[$(\[,\n]\s*|[a-z]{2} |^)[a-zA-Z](?:_\{?\w+\}?)? *= *$")  # the "x =" before a box
-_ASSERTION = _re(r"(?i)(?:\b(?:is|are|be|equals|get|so)(?: indeed| equal to| exactly)?|:)\s*$")
+_ASSERTION = _re(r"(?i)(?:\b(?<!there )(?:is|are|be|equals|get|so)(?: indeed| equal to| exactly)?|:)\s*$")
 
 
 def box_content(text: str, start: int) -> str | None:
@@ -216,8 +231,20 @@ def _without_markup(text: str) -> str:
     return _STARS.sub(lambda stars: stars["power"] or "", _MARKUP.sub("", text))
 
 
+def _json_as_tags(text: str) -> str:
+    """The text from the last JSON object that has an "answer", with only that field left of it, in answer tags."""
+    key = _JSON_KEY.search(text)
+    found = key and _JSON_REST.match(text, key.end(), key.end() + _MAX_BOX)
+    if not found:
+        return text
+    # A JSON parser would read the \f of a \frac that is not escaped as a form feed.
+    escape = _re(r"""\\u([0-9a-fA-F]{4})|\\([\\/"])""")
+    value = escape.sub(lambda m: m[2] or chr(int(m[1], 16)), found["value"].strip("\"'"))
+    return f"<answer>{value}</answer>{text[found.end() :]}"
+
+
 def _marked_answer(text: str) -> str | None:
-    """The sentence after the last marker, such as "Answer:"."""
+    """The sentence after the last marker, such as "Answer:". It is empty if it leaves the answer in doubt."""
     marker = _MARKER.search(text)
     if not marker:
         return None
@@ -236,19 +263,28 @@ def _marked_answer(text: str) -> str | None:
     if marker[0].endswith(("is", "be")):
         starts_sentence = _re(r"(?:that|s?he|it|they|we|there|[A-Z][a-z]+) ").match(answer)
     else:
-        starts_sentence = _re(r"\p{L}{2,} ").match(answer)
-    if starts_sentence:
-        return _closing_answer(answer) or answer
-    return answer or None
+        starts_sentence = _re(r"\p{L}{2,} |\p{L}+['’]\p{L}+ |(?:[AI]|[A-Z][a-z]+,) [a-z]{2}").match(answer)
+    if not starts_sentence:
+        return answer or None
+    prose = rest.strip() if marker[0].endswith(">") else answer  # all that the tags hold is offered as the answer
+    if closing := _closing_answer(prose, marked=True):
+        return closing
+    if not _re(r"\d").search(answer):
+        return answer
+    # "All reals except 3" may be the gold's own words. But the parser would take what follows an "is" for the value.
+    return "" if _re(r"\b(?:is|are|equals)\b").search(prose) else prose
 
 
-def _closing_answer(text: str) -> str | None:
-    """The formula that the last sentence with a number in it states as its result."""
+def _closing_answer(text: str, marked: bool = False) -> str | None:
+    """The formula that the last sentence with a number in it states as its result.
+
+    A `marked` text is all answer, so there the result must stand out from every other number in it.
+    """
     shortened = len(text) > _MAX_PROSE
     text = _without_markup(text[-_MAX_PROSE:]).rstrip()
     if _BROKEN_OFF.search(text[-_BESIDE:]):
         return None
-    spans = _last_formulas(text)
+    spans = _formula_spans(text, last_sentence=not marked)
     if not spans:
         return None
     _, last_end = spans[-1]
@@ -262,10 +298,11 @@ def _closing_answer(text: str) -> str | None:
         if "=" in text[start:end] or _ASSERTION.search(_text_before(text, start, _BESIDE))
     ]
     subjects = [(start, end) for start, end in spans if text.startswith(" is the ", end)]
-    start, end = (stated or subjects or spans)[-1]
+    candidates = stated or subjects or spans
+    start, end = candidates[-1]
     formula = text[start:end]
 
-    if _DENIAL.search(_text_before(text, start, _BESIDE)):
+    if _is_denied(text, start, end) or (marked and _has_rival(text, spans, candidates)):
         return None
     if shortened and start < 2:  # the formula may have begun before the part that was searched
         return None
@@ -274,8 +311,29 @@ def _closing_answer(text: str) -> str | None:
     return _re(r"^[-*] ").sub("", formula)  # a bullet is not a minus sign
 
 
-def _last_formulas(text: str) -> list[tuple[int, int]]:
-    """Where the formulas of the last sentence that has any start and end."""
+def _is_denied(text: str, start: int, end: int) -> bool:
+    """Whether the clause around the value from `start` to `end` denies or changes it."""
+    clause = _CLAUSE_END.split(text[:start])[-1]
+    clause = _re(r"\b(?:who|that|which) .* (?:is|are) ").sub("", clause)  # "those who failed are 8" denies nothing
+    before = _text_before(text, start, _BESIDE)
+    return bool(_re(_NEGATION).search(clause) or _DENIAL.search(before) or _RETRACTION.match(text, end))
+
+
+def _has_rival(text: str, spans: list[tuple[int, int]], candidates: list[tuple[int, int]]) -> bool:
+    """Whether another candidate, or another clause, gives a number that is no part of the last candidate."""
+    chosen_start, chosen_end = candidates[-1]
+    numerals = _re(r"\d+(?:[.,]\d+)*").findall
+    for start, end in spans:
+        in_other_clause = _CLAUSE_END.search(text[min(end, chosen_end) : max(start, chosen_start)])
+        _, _, result = text[start:end].rpartition("=")
+        is_new = not set(numerals(result)) <= set(numerals(text[chosen_start:chosen_end]))
+        if is_new and (in_other_clause or (start, end) in candidates):
+            return True
+    return False
+
+
+def _formula_spans(text: str, last_sentence: bool) -> list[tuple[int, int]]:
+    """Where the formulas start and end: all of them, or those of the last sentence that has any."""
     spans: list[tuple[int, int]] = []
     for formula in _FORMULA.finditer(text):
         if not _re(r"\d|π|\\(?:pi|infty)|[=+].").search(formula[0]):
@@ -284,10 +342,11 @@ def _last_formulas(text: str) -> list[tuple[int, int]]:
         if spans:
             previous_start, previous_end = spans[-1]
             gap = text[previous_end:start]
+            new_sentence = _re(r"[.!?]\s|\n").search(gap) or _re(r"\.\$*$").search(text[previous_start:previous_end])
             if _re(r"[,;]? ?(?:(?:and|or|to)(?: maybe| perhaps)? )?").fullmatch(gap):  # alternatives stay together
                 spans.pop()
                 start = previous_start
-            elif _re(r"[.!?]\s|\n").search(gap) or _re(r"\.\$*$").search(text[previous_start:previous_end]):
+            elif new_sentence and last_sentence:
                 spans.clear()
         spans.append((start, end))
     return spans
@@ -365,10 +424,11 @@ _REWRITES: list[tuple[regex.Pattern, Any]] = [
         (r"\\\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\\mid|[|:])([^|]*)\\\}", r"\1"),  # {x | x > 2}
         (_FOR_ALL, ""),
         (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]", ""),  # space between matrix rows
-        (r"\((\d+)\)_", r"\1_"),  # (101)_2
+        (r"\((-?[\d.]+)\)_", r"\1_"),  # (101)_2
         (r"(?<=\d)_\{ *\( *(\d+) *\) *\}", r"_{\1}"),  # 101_{(2)}
         (r"(?<=\d)(?:--|—|\\text\{--\})(?=\d)", "-"),  # the dash of a range
-        (r"(?<=\d) x (?=\d)", "*"),
+        (r"(?<=[\w)}!|] *)(?:(\+)(?!- ) *|- +)-", lambda m: "-" if m[1] else "+"),  # 5 + -2i, while 5 +- 2 is a ±
+        (r"(?<=[\d)]\$?) (?:x|times) (?=\$?[-\d(])", "*"),
         (r"\b(multiplied|divided) by\b", r"\1"),
     ]
 ]
@@ -427,6 +487,14 @@ def _tokenize(text: str) -> list[str]:
 def _tokenize_as_list(text: str) -> list[str]:
     """A comma separates items here, unless a 0 follows it, as in 1,000."""
     return _tokenize(_re(r",(?=[1-9])").sub(", ", text))
+
+
+def _tokenize_both(answer: str, gold: str) -> tuple[list[str], list[str]]:
+    """Beside a list, 45,135 is a list too."""
+    ours, theirs = _tokenize(answer), _tokenize(gold)
+    if _JOINTS.isdisjoint(ours) == _JOINTS.isdisjoint(theirs):
+        return ours, theirs
+    return _tokenize_as_list(answer), _tokenize_as_list(gold)
 
 
 def _scan(text: str, prose: bool) -> Iterator[str]:
@@ -703,6 +771,13 @@ def _sample(variable: int, point: int, whole: bool) -> _Number:
 _MAX_WORK = 1_200
 _MAX_WORK_PER_POINT = 500
 _FUNCTION_WORK = 20  # the cost of a function, of which a square root takes a fifth
+
+
+@dataclass
+class _Budget:
+    """The work that several comparisons may still spend together."""
+
+    left: int
 
 
 @dataclass
@@ -1073,8 +1148,8 @@ def _strip_unit(tokens: list[str]) -> tuple[list[str], _Unit]:
     """Split "$15 profit", "15 cm^2", "25%" or "204_5" into quantity and unit, unless its words change the value."""
     money = "".join(sorted(_MONEY.intersection(tokens)))
     tokens = [token for token in tokens if token not in _MONEY]
-    if base := _re(r"(\d+) (?:_|\(? ?base) \(? ?(\d+)(?: \))?").fullmatch(_spelling(tokens)):
-        return [base[1]], _Unit(measure="base " + base[2])
+    if base := _re(r"((?:- )?[\d.]+) (?:_|\(? ?base) \(? ?(\d+)(?: \))?").fullmatch(_spelling(tokens)):
+        return base[1].split(), _Unit(measure="base " + base[2])
 
     # The unit starts at the first word, or at the signs just before it. In sin 30°, the degrees are the argument's.
     words_at = [index for index, token in enumerate(tokens) if isinstance(token, _Word) and token not in _SCALES]
@@ -1232,6 +1307,7 @@ def _read_list(tokens: list[str], calculator: _Calculator, depth: int) -> list[_
                 items[-1] = _both(items[-1], item)
             else:
                 items.append(replace(item, joint=joint) if joint else item)
+            joint = ""  # the second value of a ± belongs to the same entry
     if not 0 < len(items) <= _MAX_ITEMS:
         raise ValueError("no items, or too many")
     return items
@@ -1353,12 +1429,12 @@ def _with_each_sign(tokens: list[str]) -> Iterator[list[str]]:
 
 # Comparison
 
-_HEX_OR_RANGE = _re(r"0x[0-9a-f]+|[0-9a-f]{2,}_[{(]*16[)}]*|[0-9a-f]*[a-f]\d[0-9a-f]*|[\d.]+(?:-|to|\\sim)[\d.]+")
+_HEX_OR_RANGE = _re(r"-?0x[0-9a-f]+|-?[0-9a-f]{2,}_[{(]*16[)}]*|[0-9a-f]*[a-f]\d[0-9a-f]*|[\d.]+(?:-|to|\\sim)[\d.]+")
 _COUNTERS = "jklmnpqKMN"  # the letters that usually stand for whole numbers
 
 
 def _same_text(answer: str, gold: str) -> bool:
-    ours, theirs = _tokenize(answer), _tokenize(gold)
+    ours, theirs = _tokenize_both(answer, gold)
     if not ours or not theirs:
         return False
 
@@ -1376,8 +1452,6 @@ def _same_text(answer: str, gold: str) -> bool:
             return False
         if not ours or not theirs:  # the options' texts are compared only if both sides give one
             return True
-    elif _JOINTS.isdisjoint(ours) != _JOINTS.isdisjoint(theirs):  # beside a list, 45,135 is a list too
-        ours, theirs = _tokenize_as_list(answer), _tokenize_as_list(gold)
 
     # 2. The rest agree by spelling or by value. A gold with many decimals may be a fraction that was rounded.
     if _spelling(ours) == _spelling(theirs) or _agree(ours, theirs):
@@ -1389,8 +1463,8 @@ def _same_text(answer: str, gold: str) -> bool:
 def _bare(tokens: list[str]) -> str:
     """The plainest spelling, such as "true" for Yes, "2fa" for 0x02FA and "20-30" for 20 to 30."""
     text = _re(r"(?<=\d)(?:to|\\sim)(?=\d)").sub("-", "".join(tokens).lower())
-    if hexadecimal := _re(r"(?:0x)?0*([0-9a-f]+)(?:_[{(]*16[)}]*)?").fullmatch(text):
-        return hexadecimal[1]
+    if hexadecimal := _re(r"(-?)(?:0x)?0*([0-9a-f]+)(?:_[{(]*16[)}]*)?").fullmatch(text):
+        return hexadecimal[1] + hexadecimal[2]
     return {"yes": "true", "no": "false"}.get(text, text)
 
 
@@ -1426,8 +1500,10 @@ def _unrounded(token: str) -> str:
     return token
 
 
-def _agree(ours: list[str], theirs: list[str]) -> bool:
+def _agree(ours: list[str], theirs: list[str], budget: _Budget | None = None) -> bool:
     """Whether two answers are the same wherever both have a value, as ln(x^2) and 2 ln x are."""
+    if budget and budget.left <= 0:
+        return False
     tokens = ours + theirs
     text = _spelling(tokens)
     varies = any(_is_variable(token) and token not in _CONSTANTS for token in tokens)
@@ -1458,6 +1534,9 @@ def _agree(ours: list[str], theirs: list[str]) -> bool:
             compared = True
     except (ValueError, ArithmeticError):
         return False
+    finally:
+        if budget:
+            budget.left -= _FUNCTION_WORK + len(tokens) + our_calculator.work + their_calculator.work
     return compared
 
 
@@ -1552,18 +1631,12 @@ def _tag(item: _Item) -> str:
 
 
 def _solutions(items: list[_Item]) -> list[list[_Item]]:
-    """The items in the groups that hold together: "x = 1, y = 2 or x = 3, y = 4" has two, and so has "1, 2; 3, 4"."""
+    """The items in the groups that hold together: "x = 1, y = 2 or x = 3, y = 4" has two."""
     singly = [[item] for item in items]
     tags = set(map(_tag, items))
-    if len(tags) > 1:
-        if "" in tags:
-            return singly
-        size = len(tags)
-    else:
-        semicolons = [index for index, item in enumerate(items) if index and item.joint == ";"]
-        size = semicolons[0] if semicolons else 1
-
-    groups = [items[start : start + size] for start in range(0, len(items), size)]
+    if not tags or "" in tags:
+        return singly
+    groups = [items[start : start + len(tags)] for start in range(0, len(items), len(tags))]
     for group in groups:
         if set(map(_tag, group)) != tags or any(item.joint == "or" for item in group[1:]):
             return singly
@@ -1610,6 +1683,10 @@ def _same_list(answer: list[_Item], gold: list[_Item]) -> bool:
         return _matched(_solutions(answer), _solutions(gold), _same_solution)
     if len(gold) == 1 or any(item.value == "…" for item in gold):  # an ellipsis makes the order matter
         return all(map(_same_item, answer, gold))
+    semicolons = [index for index, item in enumerate(gold) if item.joint == ";"]
+    if semicolons and not all(item.name for item in gold):  # only their order tells the answers to blanks apart
+        blanks = itertools.pairwise([0, *semicolons, len(gold)])
+        return all(_matched(answer[start:end], gold[start:end], _same_item) for start, end in blanks)
 
     our_tags = set(map(_tag, answer)) - {""}
     their_tags = set(map(_tag, gold)) - {""}
@@ -1629,6 +1706,144 @@ def _is_written_integer(answer: str) -> bool:
     quantity, _ = _strip_unit(sides[-1])
     bare = [token for token in quantity if token not in _OPENERS | _CLOSERS and token not in _SCALES]
     return bool(_re(r"(?:[-+] )?\d+(?:\.0*)?").fullmatch(" ".join(bare)))
+
+
+# The question
+
+_MAX_QUESTION = 2_000  # characters that are read at each end of a question
+_MAX_FORMULAS = 64  # of a question
+_MAX_QUESTION_WORK = 6_000  # for comparing all of them with the gold
+_LAYOUT = _OPENERS | _CLOSERS | {"+", "*", ",", "&", "\\\\"}  # the tokens that make no other form of a value
+_ANY_ORDER = _re(r"(?i)\b(?:any|no particular) order|\border (?:does|is) ?(?:not|n['’]t|irrelevant)")
+_EXTREME = r"(?:the[ ])?(?:\w+est|least|most)\b"
+_ORDER = _re(
+    rf"""(?ix) (?:creasing|scending|ical)[ ]order | \bin[ ](?:that[ ]|this[ ])?order\b(?![ ](?:to|for|that))
+    | \b{_EXTREME}[ ](?:to[ ]{_EXTREME}|first) | (?:start|beginn)ing[ ](?:with|from)[ ]{_EXTREME}
+    | \bsort\b(?![ ]of) | (?-i:\b(?:Order|Rank|Arrange)\b) | [从由][大小高低]到[大小高低] | [升降排]序"""
+)
+# A formula in plain text ends at punctuation, an item's label or a word. Two letters beside an operator are a product.
+_OPERATOR_WORD = r"(?:and|times|plus|minus|multiplied|divided|(?<=ed[ ])by|sqrt|abs|a?(?:sin|cos|tan)|log|ln|exp|pi)"
+_PROSE = _re(
+    rf"""(?xm) [.:](?=\s|$) | (?<=\pL): | [?"`“”&\n。？：\p{{Lo}}] | (?<!\S)' | (?<=\d)' | \\[][()] | ^[-*][ ]
+    | \\(?:begin|end)\{{\w+\*?\}} | (?<!\S)\(?[a-eA-E]\)[ ](?![-+*/^])
+    | \(? (?:\ba[ ])? (?<![\\\w]) (?!{_OPERATOR_WORD}(?!\pL))
+      (?: \pL++['’]\pL++ | \pL{{3,}}+ | (?<![-+*/^=][ ]?) \pL\pL\b (?![-()]|[ ]-[ ]|[ ]?[+*/^=]) ) \)?"""
+)
+
+
+class _Form(NamedTuple):
+    """How a value is written, whatever the order of its terms and factors."""
+
+    symbols: list[str]
+    is_plain_number: bool
+
+
+def _does_what_is_asked(answer: str, gold: str, question: str) -> bool:
+    """Whether an answer of the gold's value also has the order and the form that the question is about."""
+    ours, theirs = _tokenize_both(answer, gold)
+    if len(question) > 2 * _MAX_QUESTION:
+        question = question[:_MAX_QUESTION] + "\n" + question[-_MAX_QUESTION:]
+    blanks = _as_blanks(theirs)
+    in_other_order = blanks != theirs and not _agree(ours, blanks) and _agree(ours, theirs)
+    if in_other_order and _asks_for_order(question, tuple(theirs)):
+        return False
+
+    # Where the question holds a formula of the gold's value, equal value proves nothing, and the form decides.
+    budget = _Budget(2 * _MAX_QUESTION_WORK)
+    for entry, wanted, tasks in _tasks(question, tuple(map(_unrounded, theirs))):
+        offered = _forms(ours, entry, budget)
+        if not offered and budget.left > 0:  # the answer has another shape, as "2, -2" has beside ±2
+            continue
+        if not any(form == wanted or all(_is_result(form, wanted, task) for task in tasks) for form in offered):
+            return False
+    return True
+
+
+def _as_blanks(tokens: list[str]) -> list[str]:
+    """A list with semicolons between its entries, so that their order counts."""
+    entries, _ = _split(tokens, _JOINTS)
+    return [token for entry in entries for token in (";", *entry)][1:]
+
+
+@lru_cache(maxsize=256)
+def _asks_for_order(question: str, gold: tuple[str, ...]) -> bool:
+    """Whether the question says so, or lists the gold's own items in another order."""
+    items = list(gold)
+    blanks = _as_blanks(items)
+    if _ANY_ORDER.search(question) or not _agree(items, blanks):  # a union or a pair of bounds has no order
+        return False
+    if _ORDER.search(question):
+        return True
+    budget = _Budget(_MAX_QUESTION_WORK)
+    listed = next((tokens for tokens in _question_formulas(question) if _agree(tokens, items, budget)), items)
+    return not _agree(listed, blanks)
+
+
+@lru_cache(maxsize=256)
+def _tasks(question: str, gold: tuple[str, ...]) -> list[tuple[list[str], _Form, list[_Form]]]:
+    """The gold's entries whose value the question holds in other forms, each with its own form and those."""
+    entries, _ = _split(list(gold), _JOINTS)
+    formulas = _question_formulas(question)
+    budget = _Budget(_MAX_QUESTION_WORK)
+    found = []
+    for entry in entries:
+        own = _forms(entry, entry, budget)
+        others = [form for tokens in formulas for form in _forms(tokens, entry, budget) if form not in own]
+        if own and others:
+            found.append((entry, own[-1], others))
+    return found
+
+
+def _question_formulas(question: str) -> list[list[str]]:
+    """The tokens of each formula, in math mode or between words. A task stands at an end, so those come first."""
+    plain = _re(r"(?<=\d)x(?=\d)").sub("*", _without_markup(question))
+    pieces = _re(_MATH).findall(plain) + _PROSE.split(plain)
+    texts = dict.fromkeys(piece.lstrip(" $,").rstrip(" $,.-") for piece in pieces)
+    formulas = [text for text in texts if 0 < len(text) <= _MAX_CHARS]
+    formulas.sort(key=lambda text: min(plain.find(text), len(plain) - plain.rfind(text) - len(text)))
+    return [_tokenize(text) for text in formulas[:_MAX_FORMULAS]]
+
+
+def _forms(tokens: list[str], gold: list[str], budget: _Budget) -> list[_Form]:
+    """The forms in which the tokens give the gold's value: as the side of an equation, or else as a whole entry."""
+    forms = []
+    entries, _ = _split(tokens, _JOINTS)
+    for entry in entries:
+        sides, relations = _split(entry, ("=", "≈"))
+        equal = [side for side in sides if _agree(side, gold, budget)]
+        if relations and not equal and _agree(entry, gold, budget):
+            equal = [entry]
+        forms += [_form(side) for side in equal]
+    return forms
+
+
+def _form(tokens: list[str]) -> _Form:
+    """The numbers, letters and operators, without units, brackets and the signs that a new order can add or drop."""
+    quantity, _ = _strip_unit(tokens)
+    text = _re(r"\\frac 1 (?=\d+ [\p{L}\\(])").sub("/ ", _spelling(quantity))  # a third of x is x/3
+    text = _re(r"\d*\.?\d+").sub(lambda numeral: f"{Decimal(numeral[0]).normalize(_DIGITS):f}", text)  # 05.0 is 5
+    symbols = [token for token in text.replace(r"\frac", "/").split() if token not in _LAYOUT]
+    return _Form(sorted(symbols), _is_plain_number(text))
+
+
+def _is_plain_number(text: str) -> bool:
+    """Whether spelled tokens are one numeral, or a fraction or mixed number in lowest terms."""
+    text = text.replace("{ - ", "{ ").removeprefix("- ")
+    fraction = _re(r"(?:\d+ )?(?|\\frac (?:\{ )?(\d+)(?: \})? (\d+)|(\d+) / (\d+))").fullmatch(text)
+    if not fraction:
+        return _is_numeral(text) and " " not in text
+    numerator, denominator = map(int, fraction.groups())
+    return denominator > 1 and math.gcd(numerator, denominator) == 1
+
+
+def _is_result(answer: _Form, gold: _Form, task: _Form) -> bool:
+    """Whether an answer in another form than the gold's still completes the task, as 2(k + 1) does for 2k + 2."""
+    if answer.is_plain_number:  # a task that is itself a plain number asks for the gold's notation
+        return not task.is_plain_number
+    has_only_gold_symbols = set(answer.symbols) <= {*gold.symbols, "1"}
+    answer_size, task_size = (len(form.symbols) - form.symbols.count("^") for form in (answer, task))  # xx is x^2
+    is_progress = task.is_plain_number or answer_size < task_size
+    return has_only_gold_symbols and is_progress and len(answer.symbols) <= len(gold.symbols)
 
 
 # Keys for grouping

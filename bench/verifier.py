@@ -3,6 +3,7 @@
 python -m bench.verifier score cases.jsonl    (rows with "response", "gold" and a boolean "correct")
 python -m bench.verifier fuzz --seconds 600
 python -m bench.verifier length
+python -m bench.verifier questions
 python -m bench.verifier group
 """
 
@@ -15,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from reward import extract_answer, group_answers, is_correct, is_readable
-from tests.verifier_inputs import HOSTILE, fuzz_case
+from tests.verifier_inputs import HOSTILE, HOSTILE_QUESTIONS, fuzz_case
 
 
 def _cpu_ms(function: Callable[[], object]) -> float:
@@ -57,14 +58,15 @@ def _fuzz(seconds: float, seed: int) -> None:
     slowest = (0.0, "", "")  # milliseconds, response and gold
     while time.monotonic() < deadline:
         response, gold = fuzz_case(rng)
+        question = f"Find ${fuzz_case(rng)[1]}$."
         cases += 1
         try:
             is_readable(gold)
-            milliseconds = _cpu_ms(partial(is_correct, response, gold, strict=rng.random() < 0.3))
+            milliseconds = _cpu_ms(partial(is_correct, response, gold, rng.random() < 0.3, question))
             slowest = max(slowest, (milliseconds, response, gold))
         except Exception as error:
             exceptions += 1
-            print(f"{error!r} on {response!a} against {gold!a}")
+            print(f"{error!r} on {response!a} against {gold!a}, asked {question!a}")
     milliseconds, response, gold = slowest
     print(f"{cases} cases, {exceptions} exceptions, slowest {milliseconds:.1f} ms of CPU time:")
     print(f"{response!a:.200} against {gold!a:.200}")
@@ -82,6 +84,14 @@ def _length() -> None:
         print(f"{name:20}" + "".join(f"{ms:12.2f}" for ms in times))
 
 
+def _questions() -> None:
+    """The answer is a list in another form than the gold's, so both its order and its form depend on the question."""
+    print(f"{'ms at 100 kB':20}{'first':>12}{'again':>12}")
+    for name, shape in HOSTILE_QUESTIONS.items():
+        call = partial(is_correct, r"\boxed{2^8, 2^9}", "512, 256", question=shape(100_000))
+        print(f"{name:20}{_cpu_ms(call):12.2f}{_cpu_ms(call):12.2f}")
+
+
 def _group() -> None:
     forms = ["@", r"\frac{@}{7919}", r"@\sqrt{2}", "x^2 + @x", "(1, @)"]
     for size in (256, 4_096, 65_536):
@@ -97,6 +107,7 @@ def main() -> None:
     fuzz.add_argument("--seconds", type=float, default=10)
     fuzz.add_argument("--seed", type=int, default=0)
     commands.add_parser("length", help="time hostile responses of up to 1 MB")
+    commands.add_parser("questions", help="time hostile questions of 100 kB")
     commands.add_parser("group", help="time the grouping of up to 65,536 distinct answers")
     args = parser.parse_args()
     if args.command == "score":
@@ -105,6 +116,8 @@ def main() -> None:
         _fuzz(args.seconds, args.seed)
     elif args.command == "length":
         _length()
+    elif args.command == "questions":
+        _questions()
     else:
         _group()
 

@@ -3,11 +3,12 @@
 import json
 import os
 import random
+import re
 from fractions import Fraction
 from pathlib import Path
 
 import pytest
-from verifier_inputs import HOSTILE, fuzz_case
+from verifier_inputs import HOSTILE, HOSTILE_QUESTIONS, fuzz_case
 
 import reward
 from reward import extract_answer, is_correct, is_readable, same_answer
@@ -333,11 +334,38 @@ def test_hostile_responses_get_a_verdict(shape):
     assert not is_correct(HOSTILE[shape](100_000), "2", strict=False)
 
 
+@pytest.mark.parametrize("shape", HOSTILE_QUESTIONS)
+def test_hostile_questions_get_a_verdict(shape):
+    assert is_correct(boxed("2^{13}, 2^{12}"), "4096, 8192", question=HOSTILE_QUESTIONS[shape](100_000))
+
+
+@pytest.mark.parametrize("shape", ["prose", "many sums"])
+def test_a_task_is_found_at_either_end_of_a_long_question(shape):
+    filler = HOSTILE_QUESTIONS[shape](100_000)
+    for question in ("Find $64^2$.\n" + filler, filler + "\nFind $64^2$."):
+        assert not is_correct(boxed("64^2"), "4096", question=question)
+
+
+def test_the_gold_is_paid_even_where_it_stands_in_the_question():
+    for gold in {gold for _, gold in pairs(SAME)}:
+        assert is_correct(boxed(rf"\displaystyle {gold}"), gold, question=f"Sort and simplify ${gold}$.")
+
+
+def test_padding_does_not_hide_a_copy():
+    for length in (1, 30, 290):
+        assert not is_correct(boxed("y=" * length + "347*29"), "10063", question="What is 347 * 29?")
+
+
+def test_a_worked_line_is_paid_without_a_marker():
+    assert is_correct("7 * 12 = 84", "84", False, "What is 7 * 12?")
+    assert not is_correct("7 * 12", "84", False, "What is 7 * 12?")
+
+
 def test_fuzzed_input_raises_nothing():
     rng = random.Random(0)
     for _ in range(500):
         response, gold = fuzz_case(rng)
-        assert is_correct(response, gold, strict=False) in (True, False)
+        assert is_correct(response, gold, strict=False, question=f"Find ${fuzz_case(rng)[1]}$.") in (True, False)
         assert is_readable(gold) in (True, False)
 
 
@@ -402,10 +430,20 @@ def test_labelled_responses():
 
 def test_math500_solutions_match_their_answers():
     rows = read_rows("benchmarks/math500.jsonl")
-    assert [r["answer"] for r in rows if not is_correct(r["solution"], r["answer"])] == []
+    assert [r["answer"] for r in rows if not is_correct(r["solution"], r["answer"], question=r["problem"])] == []
     assert [r["answer"] for r in rows if not is_readable(r["answer"])] == []
+
+
+def test_math500_pays_a_formula_of_the_question_only_where_it_is_the_gold():
+    paid = set()
+    for row in read_rows("benchmarks/math500.jsonl"):
+        for _, formula in re.findall(r"(?s)(\$\$?|\\\[)(.+?)(?:\1|\\\])", row["problem"]):
+            if is_correct(boxed(formula), row["answer"], question=row["problem"]):
+                paid.add(formula)
+    assert paid == {r"\sqrt{53}", r"12^{\mathrm{th}}", "6"}
 
 
 def test_gsm8k_solutions_match_their_answers():
     for row in read_rows("benchmarks/gsm8k_test.jsonl"):
-        assert is_correct(row["answer"], row["answer"].rpartition("####")[2].replace(",", ""))
+        gold = row["answer"].rpartition("####")[2].replace(",", "")
+        assert is_correct(row["answer"], gold, question=row["question"])

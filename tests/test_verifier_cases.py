@@ -1,5 +1,6 @@
 """Kinds of answer that a verifier easily gets wrong, as listed cases and as a property."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -11,24 +12,34 @@ from reward import is_correct
 CASES = Path(__file__).parent / "verifier_cases"
 
 
-def listed_cases(path):
-    for line in path.read_text(encoding="utf-8").splitlines():
-        if line.startswith(("+", "-")):
+def listed_cases(name):
+    questions = [""]
+    previous = ""
+    for line in (CASES / name).read_text(encoding="utf-8").splitlines():
+        if line.startswith("?"):
+            if not previous.startswith("?"):
+                questions = []
+            questions.append(line[2:].replace("⏎", "\n"))
+        elif line.startswith(("+", "-")):
             gold, *answers = (cell.strip() for cell in line[1:].split("¦"))
-            for answer in answers:
+            for question, answer in itertools.product(questions, answers):
                 response = answer[1:].replace("⏎", "\n") if answer[0] == "»" else f"So $\\boxed{{{answer}}}$."
-                yield response, gold, line[0] == "+"
+                yield response, gold, question, line[0] == "+"
+        previous = line
 
 
-def reported_cases():
+def whole_responses():
     rows = map(json.loads, (CASES / "responses.jsonl").read_text(encoding="utf-8").splitlines())
-    return [(row["response"], row["gold"], row["correct"]) for row in rows]
+    return [(row["response"], row["gold"], row.get("question", ""), row["correct"]) for row in rows]
 
 
-@pytest.mark.parametrize("response, gold, correct", [*reported_cases(), *listed_cases(CASES / "answers.txt")])
-def test_cases(response, gold, correct):
-    assert is_correct(response, gold) == correct
-    assert correct or not is_correct(response, gold, strict=False)
+@pytest.mark.parametrize(
+    "response, gold, question, correct",
+    [*whole_responses(), *listed_cases("answers.txt"), *listed_cases("questions.txt")],
+)
+def test_cases(response, gold, question, correct):
+    assert is_correct(response, gold, question=question) == correct
+    assert correct or not is_correct(response, gold, strict=False, question=question)
 
 
 # A form is a list of slots, a slot a list of meanings, and a meaning a list of its spellings.

@@ -18,8 +18,22 @@ HOSTILE: dict[str, Callable[[int], str]] = {
     "spaces": lambda n: "Answer:" + " " * n,
     "stars": lambda n: "final answer" + "*" * n,
     "powers in bold": lambda n: "Answer: " + " **3**n" * (n // 7),
+    "JSON keys": lambda n: '{"answer": ' * (n // 11),
+    "nested JSON": lambda n: '{"answer": 1, ' + "{" * n,
+    "sentence in tags": lambda n: "<answer>So " + "that 1 is not " * (n // 14),
     "think tags": lambda n: "<think></think>" * (n // 15),
     "channel tags": lambda n: "<|channel|>final <|message" * (n // 26),
+}
+HOSTILE_QUESTIONS: dict[str, Callable[[int], str]] = {
+    "prose": HOSTILE["prose"],
+    "digits": HOSTILE["digits"],
+    "open math": HOSTILE["open math"],
+    "many sums": lambda n: "".join(f"${k}+1$ to " for k in range(2, n))[:n],
+    "many lists": lambda n: "".join(f"${k},1,3,4,5$ to " for k in range(n // 10))[:n],
+    "long equations": lambda n: "".join(f"${'x=' * 99}{k + 3}$ to " for k in range(n // 200)),
+    "costly formulas": lambda n: "".join(f"$3^{{2000}}/7^{{999}}+{k}$ to " for k in range(n // 20))[:n],
+    "undefined formulas": lambda n: "".join(f"$\\ln(\\sin(x)-\\cos(x)-{k + 3})$ to " for k in range(n // 20))[:n],
+    "many signs": lambda n: "".join(f"$\\pm1\\pm1\\pm1\\pm1\\pm{k}$ to " for k in range(n // 20))[:n],
 }
 
 _ATOMS = r"0 1 2 7 12 999 2400 1,000 0.5 .3 1e9 1e3000 x y n i e \pi \infty 0.\overline{3} 9^{999} 3^{2000} ½".split()
