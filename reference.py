@@ -76,7 +76,7 @@ def sample_group(policy: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, qu
     for _ in range(G):
         o = policy.generate(prompt, max_new_tokens=max_new_tokens, **options)[0, len(group.q) :].tolist()
         finished = o[-1] == eos
-        right = finished and is_correct(tokenizer.decode(o[:-1]), gold, strict=False)
+        right = finished and is_correct(tokenizer.decode(o[:-1]), gold, strict=False, question=question)
         group.answers.append(o)
         group.rewards.append(float(right))
     return group

@@ -120,8 +120,11 @@ class BiCCTrainer(GRPOTrainer):
 AS_OURS = {"loss_type": "grpo", "delta": 3.0, "use_bias_correction_kl": False}
 
 
-def correct(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    return [float(is_correct(c[0]["content"], a, strict=False)) for c, a in zip(completions, answer, strict=True)]
+def correct(prompts: list[Any], completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    return [
+        float(is_correct(completion[0]["content"], gold, strict=False, question=prompt[-1]["content"]))
+        for prompt, completion, gold in zip(prompts, completions, answer, strict=True)
+    ]
 
 
 if __name__ == "__main__":
