@@ -160,8 +160,8 @@ class Grader:
 
     def _verify(self, problem: Problem, answer: Answer) -> _Result:
         golds = (problem.answer, *problem.alternatives)
-        strict = self.settings.strict
-        right = float(not answer.truncated and any(is_correct(answer.text, gold, strict) for gold in golds))
+        matches = (is_correct(answer.text, gold, self.settings.strict, problem.question) for gold in golds)
+        right = float(not answer.truncated and any(matches))
         return {"reward": right, "right": right}
 
     def _calls(
