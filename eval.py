@@ -21,7 +21,7 @@ from engine.memory import tune_allocator
 from engine.ranks import Device, Dtype, Ranks, Report, joined
 from harness import code, evaluation, sets, upgrade
 from harness.custom_rewards import RewardError, reward_terms
-from harness.evaluation import ANSWERING
+from harness.evaluation import ANSWERING, READING, Scores
 from harness.exports import write_mark
 from harness.files import atomic
 from harness.grading import Grader, functions_named, has_text_prompts, load_grader, log_names
@@ -74,7 +74,7 @@ def _score(settings: Settings, run: ModelsRun | None, own_sets: bool, ranks: Ran
     grader = load_grader(settings)
     output = Output(out)
     sampled = _saved_responses(grader) if rescore else _sample(settings, grader, run, own_sets, ranks)
-    scores: dict[str, evaluation.Scores] = {}
+    scores: dict[str, Scores] = {}
     responses: Responses = {}
     for name, records in sampled:
         responses[name] = records
@@ -86,10 +86,10 @@ def _score(settings: Settings, run: ModelsRun | None, own_sets: bool, ranks: Ran
             evaluation.grade_set(name, records, grader, settings, ranks)
             scores[name] = evaluation.described_scores(records)
             ranks.first(lambda: output.write(scores, responses))  # after each set, so that a late failure loses little
-            if signals:
+            if any(ranks.gather(signals)):
                 raise Stopped
 
-    ranks.say(evaluation.score_table(scores))
+    ranks.say(_score_table(scores))
     if mostly_truncated := [name for name in scores if scores[name]["cut"] > 0.5]:
         ranks.say(f"warning: most answers to {', '.join(mostly_truncated)} were cut at the token limit; {MORE_ROOM}")
     ranks.say(f"scores: {output.scores}\nresponses: {output.responses}")
@@ -150,6 +150,32 @@ def _settle_format(grader: Grader, records: list[Record]) -> None:
         grader.text_completions = first.get("text_completions", has_text_prompts([problem_of(first)]))
     for record in records:
         record["text_completions"] = grader.text_completions
+
+
+def _score_table(scores_by_set: dict[str, Scores]) -> str:
+    rows = []
+    for name, scores in scores_by_set.items():
+        rows.append(_cells(name, scores))
+        for part in ("trained_on", "not_trained_on"):
+            if part in scores:
+                rows.append(_cells(f"  {part.replace('_', ' ')}", scores[part]))
+    return evaluation.aligned(rows)
+
+
+def _cells(name: str, scores: Scores) -> dict[str, object]:
+    k = scores["samples"]
+    return {
+        "benchmark": name,
+        "problems": scores["problems"],
+        "k": k,
+        "pass@1": f"{scores['pass@1']:.1%}",
+        "95% interval": f"{100 * scores['pass@1_low']:.1f} to {scores['pass@1_high']:.1%}",
+        "pass@k": f"{scores[f'pass@{k}']:.1%}",
+        "majority": f"{scores['majority']:.1%}",
+        "length": f"{scores['length']:.0f}",
+        "cut": f"{scores['cut']:.1%}",
+        "graded by": scores["grader"],
+    }
 
 
 def _export(run: ModelsRun | None) -> None:
@@ -262,7 +288,7 @@ def _scored_by(then: dict[str, Any], reward_now: str) -> str:
 def _note_differences(run: ModelsRun, settings: Settings, report: Report) -> None:
     if as_trained:
         return
-    names = ("reward", "strict", "scored_by", *ANSWERING, "instruction", "system_prompt", "raw_prompts")
+    names = ("reward", "strict", "scored_by", *READING, *ANSWERING)
     if flags := [f"--{name}={run.config[name]!r}" for name in names if run.config[name] != getattr(settings, name)]:
         report(f"note: this model was trained with {' '.join(flags)}; --as_trained takes its run's settings")
 

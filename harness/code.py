@@ -30,7 +30,7 @@ REWARD = "reward/"  # begins the name of a reward's file
 _GRADING = ("reward.py", "harness/grading.py", "harness/custom_rewards.py")
 _SCORING = (  # these sample or grade an answer
     *_GRADING,
-    *("model.py", "rollout.py", "harness/evaluation.py", "harness/origin.py"),
+    *("model.py", "rollout.py", "harness/evaluation.py", "harness/origin.py", "harness/responses.py"),
     *("engine/attention.py", "engine/chat.py", "engine/cuda_graphs.py", "engine/kernels.c", "engine/kernels.py"),
     *("engine/lora.py", "engine/precision.py", "engine/transformers_model.py", "engine/tree.py"),
     *("pretrained/decoder.py", "pretrained/loading.py", "pretrained/other_families.py"),
@@ -39,8 +39,11 @@ _TRAINING = (  # these can change a gradient, and no score of a given model
     *("train.py", "update.py", "bicc.py", "rcc.py", "data/problems.py", "harness/prompts.py", "harness/run.py"),
     *("engine/logprobs.py", "engine/memory.py", "engine/passes.py", "engine/ranks.py"),
 )
-_AROUND = ("__init__.py", "__main__.py", "configurator.py", "compare.py", "eval.py")  # like the rest of _FOLDERS
-_FOLDERS = ("data", "engine", "harness", "pretrained")
+_AROUND = (  # these, and the rest of harness/, only read, start, store or show a run
+    *("__init__.py", "__main__.py", "configurator.py", "compare.py", "eval.py", "engine/__init__.py"),
+    *("data/__init__.py", "data/files.py", "data/golds.py", "data/overlap.py", "data/rows.py"),
+    *("pretrained/__init__.py", "pretrained/hub.py"),
+)
 
 _PYTHON = Path(sysconfig.get_path("stdlib")).resolve()
 _LIBRARIES = ("torch", "transformers")  # too large to follow, even where they are installed from a checkout
@@ -75,10 +78,11 @@ def _read_code(listed: Collection[str], reward_files: list[Path], namespaces: di
         paths[name] = path
 
     # 2. What a script has replaced in them, and the files that the replacements come from.
+    names = tuple(listed)
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.startswith(str(ROOT)) and Path(file) in ours:
-            namespaces.setdefault(Path(file).relative_to(ROOT).as_posix(), vars(module))
+        if isinstance(file, str) and file.endswith(names) and _resolved(file) in ours:
+            namespaces.setdefault(_resolved(file).relative_to(ROOT).as_posix(), vars(module))
     replaced, script_files = _replacements(namespaces)
     paths |= _users_files(SCRIPT, script_files, paths.values())
 
@@ -200,8 +204,8 @@ def _resolved(file: str) -> Path:
 def _is_ours(path: Path) -> bool:
     if not path.is_relative_to(ROOT):
         return False
-    top = path.relative_to(ROOT).parts[0]
-    return top in (*_FOLDERS, *_AROUND, *_SCORING, *_TRAINING)
+    name = path.relative_to(ROOT).as_posix()
+    return name.startswith("harness/") or name in (*_AROUND, *_SCORING, *_TRAINING)
 
 
 @cache

@@ -148,32 +148,6 @@ def described_scores(records: list[Record]) -> Scores:
     return scores | {"data_crc32": fingerprint(problems, with_rows=False)}
 
 
-def score_table(scores_by_set: dict[str, Scores]) -> str:
-    rows = []
-    for name, scores in scores_by_set.items():
-        rows.append(_cells(name, scores))
-        for part in ("trained_on", "not_trained_on"):
-            if part in scores:
-                rows.append(_cells(f"  {part.replace('_', ' ')}", scores[part]))
-    return aligned(rows)
-
-
-def _cells(name: str, scores: Scores) -> dict[str, object]:
-    k = scores["samples"]
-    return {
-        "benchmark": name,
-        "problems": scores["problems"],
-        "k": k,
-        "pass@1": f"{scores['pass@1']:.1%}",
-        "95% interval": f"{100 * scores['pass@1_low']:.1f} to {scores['pass@1_high']:.1%}",
-        "pass@k": f"{scores[f'pass@{k}']:.1%}",
-        "majority": f"{scores['majority']:.1%}",
-        "length": f"{scores['length']:.0f}",
-        "cut": f"{scores['cut']:.1%}",
-        "graded by": scores["grader"],
-    }
-
-
 def aligned(rows: list[dict[str, object]]) -> str:
     """A table for the terminal, under the rows' keys. Its first column is to the left, and the others to the right."""
     columns: list[list[str]] = []

@@ -1,18 +1,33 @@
 """Files that survive a kill: atomic writes, checksums, and logs of one JSON object a line."""
 
+import base64
 import json
 import math
 import os
 import shutil
+import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
 _BLOCK_BYTES = 2**24
+
+# A parquet row may hold values that JSON lacks. Each is written as an object whose one key names its type.
+_TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {  # the type, to JSON, and from JSON
+    "$python.datetime": (datetime, datetime.isoformat, datetime.fromisoformat),  # before date, of which it is a kind
+    "$python.date": (date, date.isoformat, date.fromisoformat),
+    "$python.time": (time, time.isoformat, time.fromisoformat),
+    "$python.timedelta": (timedelta, lambda x: x // timedelta.resolution, lambda x: x * timedelta.resolution),
+    "$python.decimal": (Decimal, str, Decimal),
+    "$python.uuid": (uuid.UUID, str, uuid.UUID),
+    "$python.bytes": (bytes, lambda x: base64.b64encode(x).decode(), base64.b64decode),
+}
 
 
 def checksum(paths: Iterable[Path], crc: int = 0) -> int:
@@ -118,8 +133,24 @@ def read_object(path: Path) -> dict[str, Any]:
         return {}
 
 
-def json_line(row: dict[str, Any]) -> str:
-    return json.dumps(plain(row), default=str) + "\n"
+def json_line(row: dict[str, Any], default: Callable[[Any], Any] = str) -> str:
+    return json.dumps(plain(row), default=default) + "\n"
+
+
+def tagged(value: Any) -> Any:
+    """JSON's `default` for a row. As the `object_hook`, `untagged` gives the value back."""
+    for tag, (kind, to_json, _) in _TAGS.items():
+        if isinstance(value, kind):
+            return {tag: to_json(value)}
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def untagged(entries: dict[str, Any]) -> Any:
+    if len(entries) != 1 or entries.keys().isdisjoint(_TAGS):
+        return entries
+    [(tag, value)] = entries.items()
+    _, _, from_json = _TAGS[tag]
+    return from_json(value)
 
 
 def plain(value: Any) -> Any:

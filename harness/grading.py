@@ -85,7 +85,8 @@ class Grader:
         self._names = log_names(terms)
         self._functions = functions
         self._caller = Caller()
-        self._returned_right: set[int] = set()  # the functions that have given a verdict of their own so far
+        self._applied: set[int] = set()  # the functions that have returned a value so far
+        self._returned_right: set[int] = set()  # those that have returned a verdict of their own
         self._warned: set[str] = set()  # the warnings that have been given
 
     @property
@@ -109,6 +110,7 @@ class Grader:
         """Set each answer's reward, and return its verdict. On a named benchmark, that is always the verifier's."""
         by_answer = self._call_all(problems, answers)
         for results in by_answer:
+            self._applied |= {i for i, result in enumerate(results) if result}
             self._returned_right |= {i for i, result in enumerate(results) if result and "right" in result}
         benchmark, _, _ = set_name.partition("@")
         verdicts = []
@@ -129,7 +131,9 @@ class Grader:
         """The function that --scored_by names, or else the one that returns `right`, or else the only one."""
         if self.settings.scored_by:
             return functions_named(self.settings.scored_by, self._terms)[0]
-        candidates = sorted(self._returned_right) or range(len(self._terms))
+        candidates = list(range(len(self._terms)))
+        if self._returned_right:  # a function that has not applied yet may return one too
+            candidates = [i for i in candidates if i in self._returned_right or i not in self._applied]
         if len(candidates) > 1:
             flags = " or ".join(f"--scored_by={self._names[i]}" for i in candidates)
             raise RewardError(f"which function of --reward says whether an answer is right? Pass {flags}")

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from configurator import InputError, Settings, short_errors
+from configurator import InputError, short_errors
 from engine.chat import Prompt
 from engine.memory import room_to_sample
 from harness import checkpoint, evaluation, exports
@@ -221,14 +220,13 @@ def _score(
     run: Run, step: int, model: Model, sets: dict[str, list[Prompt]], responses: Path | None = None
 ) -> dict[str, Any]:
     """The scores of these sets, as entries of metrics.jsonl. The answers go to the file `responses`."""
-    settings = Settings(**evaluation.under_eval_names(vars(run.settings)))
-    sampling = replace(run.sampling, temperature=settings.temperature, top_p=settings.top_p)
+    settings = run.eval_settings
     about = {"model": run.settings.out_dir, "step": step, "code": run.config["scoring_code"]}
     about["text_completions"] = run.grader.text_completions
     graded = {}
     row: dict[str, Any] = {"step": step}
     for name, prompts in sets.items():
-        records = evaluation.sample_set(model, run.chat, name, prompts, sampling, settings, run.ranks)
+        records = evaluation.sample_set(model, run.chat, name, prompts, run.eval_sampling, settings, run.ranks)
         evaluation.grade_set(name, records, run.grader, settings, run.ranks)
         graded[name] = [record | about for record in records]
         scores = evaluation.summarise(records)
@@ -260,7 +258,7 @@ def review_best(run: Run) -> None:
         model = run.load(find_origin(str(run.folder.best), run.origin.transformers_layers), trainable=False)
         with stop_requests() as signals:
             score = _score(run, best["step"], model, {"validation": run.prompts.benchmarks["validation"]})[_VALIDATION]
-            if signals:
+            if any(run.ranks.gather(signals)):
                 raise Stopped
     else:
         return

@@ -10,7 +10,7 @@ from typing import Any
 
 from configurator import BOOLEANS, InputError
 from engine.chat import Problem
-from harness.files import atomic, json_line, parse_object, write_json
+from harness.files import atomic, json_line, parse_object, tagged, untagged, write_json
 from rollout import Answer
 
 Record = dict[str, Any]  # one response with its problem, and with its verdict once it is graded
@@ -87,7 +87,7 @@ def responses_path(scores: str | Path) -> Path:
 def write_responses(path: Path, responses: Responses) -> None:
     with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
         for records in responses.values():
-            file.writelines(map(json_line, records))
+            file.writelines(json_line(record, tagged) for record in records)
 
 
 def read_responses(path: Path) -> Responses:
@@ -106,7 +106,7 @@ def read_responses(path: Path) -> Responses:
 
 
 def _parse(line: bytes) -> Record:
-    record = json.loads(line)
+    record = json.loads(line, object_hook=untagged)
     for field in _REQUIRED:
         if field not in record:
             raise KeyError(field)

@@ -32,9 +32,7 @@ def check_same_settings(folder: RunFolder, stored: RunConfig, settings: Settings
     free.remove("transformers_layers")  # a checkpoint names its weights after the layers that ran
     if settings.change_lr:
         free += SCHEDULE
-    # The same functions may be in files that are only spelled otherwise, or have moved.
-    same_files = stored.get("reward_crc32") == checksum(grader.files)
-    if same_files and _functions(stored["reward"]) == _functions(settings.reward):
+    if stored and _is_same_reward(stored, settings, grader):
         free.append("reward")
     changed = [name for name in _differing(stored, vars(settings)) if name not in free]
     if not changed:
@@ -53,8 +51,13 @@ def _differing(stored: RunConfig, values: RunConfig) -> list[str]:
     return [name for name, value in values.items() if stored.get(name, value) != value]
 
 
-def _functions(reward: str) -> list[tuple[str, float]]:
-    return [(term.name, term.weight) for term in reward_terms(reward)]
+def _is_same_reward(stored: RunConfig, settings: Settings, grader: Grader) -> bool:
+    """The same functions may be in files that have moved or been renamed. An edit is for the check of the code."""
+    then = reward_terms(stored["reward"])
+    now = reward_terms(settings.reward)
+    same_names = [Path(term.source).name for term in then] == [Path(term.source).name for term in now]
+    same_files = same_names or stored["reward_crc32"] == checksum(grader.files)
+    return same_files and [(term.name, term.weight) for term in then] == [(term.name, term.weight) for term in now]
 
 
 def check_same_code(folder: RunFolder, stored: RunConfig, settings: Settings, code: Code) -> None:

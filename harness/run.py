@@ -16,6 +16,7 @@ from engine.memory import out_of_memory_advice
 from engine.ranks import Ranks, sharded_optimizer
 from harness.code import Code
 from harness.custom_rewards import RewardError
+from harness.evaluation import under_eval_names
 from harness.files import value_checksum
 from harness.grading import Grader, Values, decode_answers
 from harness.origin import Origin
@@ -64,6 +65,15 @@ class Run:
     @property
     def sampling(self) -> Sampling:
         return sampling_from(self.chat, self.settings, top_p=1.0)
+
+    @property
+    def eval_settings(self) -> Settings:
+        """Evaluations keep the command's settings, whatever the loop changes, so that all their scores compare."""
+        return Settings(**{**self.config, **under_eval_names(self.config)})
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        return sampling_from(self.chat, self.eval_settings, self.eval_settings.top_p)
 
     def load_models(self, with_reference: bool) -> tuple[Model, Model | None]:
         """The model to train and, if asked for, a frozen copy of it."""

@@ -4,17 +4,13 @@ The first start reads them from their sources, keeps them apart, and writes them
 problem a line. Training, a resume and every evaluation of the run's models use those files.
 """
 
-import base64
 import gc
 import json
 import re
-import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,7 +31,7 @@ from data.problems import (
 from engine.chat import Problem
 from engine.ranks import Report
 from harness.custom_rewards import reward_terms
-from harness.files import atomic, checksum
+from harness.files import atomic, checksum, tagged, untagged
 from reward import is_readable
 
 Split = Literal["train", "test"]
@@ -253,22 +249,12 @@ def without_trained(
 
 # The files in problems/
 
-# A parquet row may hold values that JSON lacks. Each is written as an object whose one key names its type.
-_TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {  # the type, to JSON, and from JSON
-    "$python.datetime": (datetime, datetime.isoformat, datetime.fromisoformat),  # before date, of which it is a kind
-    "$python.date": (date, date.isoformat, date.fromisoformat),
-    "$python.time": (time, time.isoformat, time.fromisoformat),
-    "$python.timedelta": (timedelta, lambda x: x // timedelta.resolution, lambda x: x * timedelta.resolution),
-    "$python.decimal": (Decimal, str, Decimal),
-    "$python.uuid": (uuid.UUID, str, uuid.UUID),
-    "$python.bytes": (bytes, lambda x: base64.b64encode(x).decode(), base64.b64decode),
-}
 _FIELDS = ["id", *(field.name for field in fields(Problem) if field.name != "id")]
 
 
 def keep(name: str, problems: list[Problem], source: Source, unwritten: dict[str, bytes]) -> KeptSet:
     """Add the set's file to `unwritten`. The problems are read back from it, so a resume gets the very same ones."""
-    encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_tagged).encode
+    encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=tagged).encode
     lines = []
     for problem in problems:
         values = vars(problem)
@@ -301,26 +287,11 @@ def _file_name(name: str, contents: bytes, suffix: str) -> str:
 def _problems_in(contents: bytes) -> list[Problem]:
     as_list = b"[" + contents.rstrip().replace(b"\n", b",") + b"]"  # one call parses far faster than one for each line
     problems = []
-    for line in json.loads(as_list, object_hook=_untagged if b'{"$python.' in contents else None):
+    for line in json.loads(as_list, object_hook=untagged if b'{"$python.' in contents else None):
         for name in line.keys() & {"history", "frame", "alternatives"}:
             line[name] = tuple(line[name])
         problems.append(Problem(**line))
     return problems
-
-
-def _tagged(value: Any) -> Any:
-    for tag, (kind, to_json, _) in _TAGS.items():
-        if isinstance(value, kind):
-            return {tag: to_json(value)}
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _untagged(entries: dict[str, Any]) -> Any:
-    if len(entries) != 1 or entries.keys().isdisjoint(_TAGS):
-        return entries
-    [(tag, value)] = entries.items()
-    _, _, from_json = _TAGS[tag]
-    return from_json(value)
 
 
 # Sources, under the flags that train.py and eval.py share

@@ -63,12 +63,12 @@ EVALUATION = (
 )
 SCHEDULE = ("lr", "warmup_steps", "decay_steps")
 
-# The start has built something from these, so a fork's loop cannot change them. It can change all others.
+# The start has built something from these, or evaluations rest on them, so a fork's loop cannot change them.
 READ_ONCE = (
     *("model", "lora_rank", "weight_decay", "out_dir", "tensorboard", "wandb_project", "reward", "scored_by"),
     *("data", "eval_data", "validation", "train_on_test", "verified", "eval_limit", "max_prompt_tokens"),
     *("question_column", "answer_column", "question_template", "raw_prompts", "instruction", "system_prompt"),
-    *("stop", "keep_stop", "thinking"),
+    *("stop", "keep_stop", "thinking", "strict", "eval_samples", "eval_temperature", "eval_top_p"),
     *("device", "dtype", "transformers_layers", "activation_checkpointing", "compile", "kernels", "timeout_minutes"),
 )
 

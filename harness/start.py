@@ -50,10 +50,12 @@ def check_start(
     # 2. Read config.json. `stored` is empty unless the folder holds a run that has trained, whose settings must match.
     stored = ranks.first(folder.read)
     resume.check_same_settings(folder, stored, settings, grader)
+    if stored and not settings.scored_by:
+        settings.scored_by = stored["scored_by"]
 
     # 3. Read the problems: a stored run's from its folder, and a new run's from their sources.
     if stored:
-        stored = ranks.first(lambda: upgrade.with_code_and_commit(stored, this_code))
+        stored = ranks.first(lambda: upgrade.with_code_and_commit(stored, this_code, checksum(grader.files)))
         resume.check_same_code(folder, stored, settings, this_code)
         stored, kept = upgrade.open_sets(folder.path, stored, settings.data, settings.eval_data, report)
         sets = resumed_sets(kept, settings, report)

@@ -49,6 +49,7 @@ def read_config(run: Path) -> RunConfig:
         "changes": [],
         "code": stored.get("source_crc32", {}) | {"--reward's file": stored.get("reward_crc32", 0)},
         "code_copy": None,
+        "reward_crc32": 0,
         "scoring_code": None,
         "model_record": {"commit": None, "files_crc32": None},
         "own_head": False,  # it followed the config's tie_word_embeddings, whatever the weights held
@@ -161,14 +162,15 @@ def _key(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:_KEY_DIGITS]
 
 
-def with_code_and_commit(config: RunConfig, code: Code) -> RunConfig:
+def with_code_and_commit(config: RunConfig, code: Code, reward_crc32: int) -> RunConfig:
     """What else a resume compares, and format 1 may lack."""
     if config["format"] == FORMAT:
         return config
     recorded = dict(config["code"])
     script = Path(getattr(sys.modules["__main__"], "__file__", ""))
-    if config["version"] is None:  # it kept no checksums of the user's files, so today's stand in
-        recorded |= _of_users(code.checksums)
+    if config["version"] is None:  # of the user's files, it kept only the checksum of the reward's bytes
+        same_reward = config["reward_crc32"] == reward_crc32
+        recorded |= {name: crc for name, crc in _of_users(code.checksums).items() if same_reward or SCRIPT in name}
     elif script.is_file() and file_checksum(script) in recorded.values():  # it counted a script that only launches
         for name in recorded.keys() - code.checksums.keys():
             if name.startswith(SCRIPT):
@@ -194,7 +196,10 @@ def save(run: Path, config: RunConfig, kept: Sets) -> None:
     """Only config.json is replaced, in one rename that comes last. After a kill, the folder is still of format 1."""
     if config["format"] == FORMAT:
         return
-    kept.write(run)
     if mark := read_mark(run / "model"):
         write_json(run / "model" / MARK, mark)
-    write_json(run / "config.json", config | {"format": FORMAT})
+    stored = read_config(run)
+    # Other problems than the run had may be a slip in the command. They are kept only once the run trains on.
+    if (config["changes"], config["eval_data"]) == (stored["changes"], stored["eval_data"]):
+        kept.write(run)
+        write_json(run / "config.json", config | {"format": FORMAT})
