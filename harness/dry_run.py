@@ -101,5 +101,5 @@ def _show_estimate(settings: Settings, plan: Plan) -> None:
         )
     print(
         f"Under Slurm, ask for --mem={math.ceil(plan.host_gb())}G or more for {plan.ranks} rank(s) on one node, "
-        "and for --signal=TERM@600, so that the run has time to save before its limit."
+        "and see docs/scaling.md for a script whose --signal=... lets the run save and resume at its time limit."
     )

@@ -84,7 +84,7 @@ def check_same_description(folder: RunFolder, stored: RunConfig, described: RunC
     """Either checksum will do, since files can be saved again, and a release can read the same ones differently."""
     if DESCRIPTION not in _differing(stored, described):
         return
-    if stored["model_record"]["files_crc32"] != described["model_record"]["files_crc32"]:
+    if stored["model_record"]["files_crc32"] not in (None, described["model_record"]["files_crc32"]):
         raise _other_model(folder, "--model's config or tokenizer")
 
 
@@ -141,7 +141,7 @@ def changes(stored: RunConfig, config: RunConfig, step: int, code: Code, report:
         add("code", "code_copy", f"the code changes in {', '.join(edited)}", files=edited)
     for name in _differing(stored, config):
         if name == DESCRIPTION:
-            why = "the model's config and tokenizer are unchanged, but are now read differently"
+            why = "the model's config and tokenizer are now read differently"
             add(name, name, why, why=why)
         elif name in EVALUATION + SCHEDULE:
             add(name, name, f"--{name.removesuffix('_crc32')} changes")

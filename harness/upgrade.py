@@ -21,7 +21,7 @@ from harness.code import REWARD, SCRIPT, Code, file_checksum
 from harness.files import checksum, read_log, read_object, write_json
 from harness.grading import has_text_prompts
 from harness.sets import Sets, Source, Split
-from harness.settings import DESCRIPTION, MARK, RunConfig, train_defaults
+from harness.settings import MARK, RunConfig, train_defaults
 from pretrained.hub import snapshot_commit
 from pretrained.loading import SMALL_FILES, find_config, weight_files
 
@@ -42,8 +42,6 @@ def read_config(run: Path) -> RunConfig:
 
     if "code" in stored:  # it did not record what its script changed, so that script may have sampled
         config["scoring_code"] = _of_users(stored["code"])
-    if "model_record" not in stored:
-        config.pop(DESCRIPTION, None)  # it was taken in another way
     unrecorded = {
         "version": None,
         "changes": [],
