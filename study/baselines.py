@@ -27,7 +27,7 @@ from harness.custom_rewards import RewardError
 from harness.files import write_json
 from harness.origin import find_origin
 from study.cosines import resamples, shown, with_interval
-from study.probe import Projection, Task, claim
+from study.probe import Projection, Task, claim, load_task
 from study.report import table
 from train import settings_from
 
@@ -160,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in (old, new):  # a mistyped name should not wait for the sampling
             find_origin(name)
         tune_allocator(settings.device)
-        task = Task(settings)
+        task = load_task(settings)
         claim(folder, task.described() | {"old": old, "new": new, "problems": problems, "samples": samples})
         pools, facts = _measure(task)
         step = max(1, settings.prompts_per_step // settings.minibatches)

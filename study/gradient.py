@@ -31,7 +31,7 @@ from harness.files import atomic, write_json
 from model import Model
 from rollout import Answer, Group
 from study.cosines import cosines, shown
-from study.probe import WIDTH, Projection, Task, claim
+from study.probe import WIDTH, Projection, Task, claim, load_task
 from study.report import table
 from train import settings_from
 
@@ -178,7 +178,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         settings = settings_from(shlex.split(common))
         folder = Path(out_dir)
         tune_allocator(settings.device)
-        task = Task(settings)
+        task = load_task(settings)
         claim(folder, task.described() | {"arms": names, "samples": samples, "groups": groups})
         result = _report(_measure(task, folder, names), names, settings.prompts_per_step)
         write_json(folder / "cosines.json", result)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ import rollout
 import update
 from configurator import InputError, Settings
 from data.problems import pick
-from engine.chat import Chat, Prompt
+from engine.chat import Chat, Problem, Prompt
 from engine.kernels import attach_kernels
 from engine.lora import adapted_layers, add_adapters
 from engine.passes import micro_batches
 from engine.ranks import Ranks, use_gpu
 from harness.files import checksum, write_json
-from harness.grading import decode_answers, load_grader
-from harness.origin import find_origin
+from harness.grading import Grader, decode_answers, load_grader
+from harness.origin import Origin, find_origin
 from harness.prompts import training_problems
 from harness.sets import fingerprint, load_set
 from harness.settings import NO_EFFECT
@@ -71,18 +72,17 @@ class Projection:
         return F.pad(flat, (0, -len(flat) % WIDTH)).view(-1, WIDTH).sum(0).cpu()
 
 
+@dataclass(frozen=True)
 class Task:
     """The problems, sampling and rewards of a training run, without the run."""
 
-    def __init__(self, settings: Settings) -> None:
-        s = self.settings = settings
-        self.device = torch.device("cuda" if use_gpu(s.device) else "cpu")
-        self._grader = load_grader(s)
-        problems = load_set(s.data, "train", s, print)
-        self._origin = find_origin(s.model)
-        self.chat = Chat(self._origin.source, s.thinking, s.stop, s.keep_stop, s.raw_prompts)
-        self._problems = training_problems(problems, self.chat, s.max_prompt_tokens, print)
-        self._crc32 = fingerprint(problems, with_rows=bool(s.reward))
+    settings: Settings
+    device: torch.device
+    grader: Grader
+    origin: Origin
+    chat: Chat
+    problems: list[Problem]  # those whose prompts fit
+    data_crc32: int
 
     def grpo(self, **changes: Any) -> Settings:
         """The run's settings for the plain objective, with these changes."""
@@ -107,12 +107,12 @@ class Task:
     def described(self) -> dict[str, Any]:
         """What a stored measurement must share with this task."""
         fixed = {name: value for name, value in vars(self.settings).items() if name not in NO_EFFECT or name == "dtype"}
-        fixed["model"] = checksum(self._origin.files())
-        return fixed | {"problems' text": self._crc32, "reward's code": checksum(self._grader.files)}
+        fixed["model"] = checksum(self.origin.files())
+        return fixed | {"problems' text": self.data_crc32, "reward's code": checksum(self.grader.files)}
 
     def load(self, name: str) -> Model:
         s = self.settings
-        length = max(self.chat.prompt_length(problem) for problem in self._problems) + s.max_new_tokens
+        length = max(self.chat.prompt_length(problem) for problem in self.problems) + s.max_new_tokens
         model = find_origin(name).load(self.device, length, trainable=False, dtype=s.dtype)
         model.activation_checkpointing = s.activation_checkpointing
         attach_kernels(model if s.kernels and self.device.type == "cpu" else None)
@@ -123,17 +123,17 @@ class Task:
         seeded = [(self.settings.seed, *key) for key in keys]
         groups = rollout.respond(model, self.chat, prompts, seeded, size, sampling)
         decode_answers(self.chat, groups)
-        self._grader.grade(groups)
+        self.grader.grade(groups)
         return groups
 
     def prompt(self, index: int) -> Prompt:
         """In an order that follows from the seed."""
-        return self.chat.prompt(self._problems[pick(len(self._problems), (self.settings.seed,), index)])
+        return self.chat.prompt(self.problems[pick(len(self.problems), (self.settings.seed,), index)])
 
     def open_problems(self, model: Model, count: int) -> Iterator[int]:
         """The indices of the first problems that have two right and two wrong answers among a pilot's."""
         found = 0
-        most = min(len(self._problems), 20 * count)
+        most = min(len(self.problems), 20 * count)
         for first in range(0, most, 8):
             indices = range(first, min(first + 8, most))
             pilots = self.draw(model, [self.prompt(i) for i in indices], [(i,) for i in indices], _PILOT)
@@ -146,3 +146,15 @@ class Task:
         raise InputError(
             f"only {found} of {most} problems get both right and wrong answers; lower --problems, or use other --data"
         )
+
+
+def load_task(settings: Settings) -> Task:
+    """This imports the reward, and downloads the data and the model."""
+    device = torch.device("cuda" if use_gpu(settings.device) else "cpu")
+    grader = load_grader(settings)
+    problems = load_set(settings.data, "train", settings, print)
+    data_crc32 = fingerprint(problems, with_rows=bool(settings.reward))
+    origin = find_origin(settings.model)
+    chat = Chat(origin.source, settings.thinking, settings.stop, settings.keep_stop, settings.raw_prompts)
+    problems = training_problems(problems, chat, settings.max_prompt_tokens, print)
+    return Task(settings, device, grader, origin, chat, problems, data_crc32)

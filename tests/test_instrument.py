@@ -14,13 +14,13 @@ from engine.ranks import Ranks
 from examples import parting
 from pretrained import load_model
 from study import baselines, cosines, gradient
-from study.probe import Projection, Task
+from study.probe import Projection, load_task
 from train import settings_from
 
 
 @pytest.fixture(scope="module")
 def task(tiny):
-    return Task(settings_from(flags(tiny, "unused", group_size=6, micro_batch_tokens=150, dual_clip=2)))
+    return load_task(settings_from(flags(tiny, "unused", group_size=6, micro_batch_tokens=150, dual_clip=2)))
 
 
 def test_the_projection_keeps_inner_products(tiny):
@@ -55,7 +55,7 @@ def test_each_arm_has_the_trainers_gradient(task, tiny):
 
 
 def test_the_true_gradient_is_that_of_the_expected_reward(tiny):
-    task = Task(settings_from(flags(tiny, "unused", max_new_tokens=1)))
+    task = load_task(settings_from(flags(tiny, "unused", max_new_tokens=1)))
     model, prompt = task.load(str(tiny)), task.prompt(0)
     (g,) = task.draw(model, [prompt], [(0,)], 4000)
     for answer in g.answers:
