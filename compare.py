@@ -12,7 +12,7 @@ import glob
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -72,27 +72,35 @@ class StoredRun:
         return " ".join(f"--{name}={self.config[name]}" for name in names)
 
 
-_Arms = dict[str, list[StoredRun]]
+Arms = dict[str, list[StoredRun]]
 
 
 # The runs to report on
 
 
-def _parse_arms() -> dict[str, list[str]]:
-    """Every arm's arguments, checked against train.py's settings before any run starts."""
-    parsed: dict[str, list[str]] = {}
+def _parse_arms() -> dict[str, str]:
+    parsed: dict[str, str] = {}
     for arm in filter(str.strip, re.split(r"[;\n]", arms)):
         name, colon, flags = map(str.strip, arm.partition(":"))
         if not colon or not re.fullmatch(r"\w[\w.+=-]*", name) or name in parsed:
             raise InputError(f"--arms must be `name: flags; name: flags` with distinct plain names, not {arm!r}")
-        try:
-            parsed[name] = shlex.split(common) + shlex.split(flags)
-            train.settings_from(parsed[name])
-        except ValueError as error:
-            raise InputError(f"arm {name}: {error}") from None
+        parsed[name] = f"{common} {flags}"
     if not parsed:
         raise InputError("--arms names no arm")
     return parsed
+
+
+def plan_runs(root: Path, flags_by_arm: dict[str, str], seeds: Iterable[int]) -> dict[Path, list[str]]:
+    """Each run's folder and arguments. The arms are checked against train.py's settings before any run starts."""
+    words = {}
+    for name, flags in flags_by_arm.items():
+        try:
+            words[name] = shlex.split(flags)
+            train.settings_from(words[name])
+        except ValueError as error:
+            raise InputError(f"arm {name}: {error}") from None
+    # The seeds are the outer loop, so a comparison that stops early still has whole pairs.
+    return {root / name / f"seed{seed}": [*words[name], f"--seed={seed}"] for seed in seeds for name in words}
 
 
 def _train_arms() -> list[StoredRun]:
@@ -100,23 +108,16 @@ def _train_arms() -> list[StoredRun]:
     if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", seeds):
         raise InputError(f"--seeds must be whole numbers with commas between, not {seeds!r}")
     flags_by_arm = _parse_arms()
+    planned = plan_runs(Path(out_dir), flags_by_arm, map(int, seeds.split(",")))
     _require_ours([Path(out_dir, "results.json")])
-    planned = {}
-    for seed in map(int, seeds.split(",")):  # seeds first, so a comparison that stops early still has whole pairs
-        for name, flags in flags_by_arm.items():
-            planned[Path(out_dir, name, f"seed{seed}")] = [*flags, f"--seed={seed}"]
     list(train_all(planned, ranks, jobs))
-
-    folders = list(planned)
-    for name in flags_by_arm:
-        folders += [summary.parent for summary in sorted(Path(out_dir, name).glob("seed*/summary.json"))]
-    return [StoredRun(folder) for folder in dict.fromkeys(folders)]
+    return [run for name in flags_by_arm for run in runs_in(Path(out_dir, name), finished=True)]
 
 
 def _find_runs(pattern: str) -> list[StoredRun]:
     """The runs in a folder or a glob. The arms of an earlier report come first, then those with less BiCC and RCC."""
     matches = [pattern] if Path(pattern).is_dir() else sorted(glob.glob(pattern))
-    found = [StoredRun(folder) for match in matches for folder in _runs_in(Path(match))]
+    found = [run for match in matches for run in runs_in(Path(match), finished=False)]
     if not found:
         raise InputError(f"--runs: {pattern} is not a run folder with a metrics.jsonl, or a folder of arms")
     earlier = [arm for result in _own_results(Path(pattern)).values() for arm in result["by_arm_and_seed"]]
@@ -129,21 +130,21 @@ def _find_runs(pattern: str) -> list[StoredRun]:
     return sorted(found, key=position)
 
 
-def _runs_in(folder: Path) -> list[Path]:
-    """The folder itself, or the seeds of an arm, or those of all arms."""
+def runs_in(folder: Path, finished: bool) -> list[StoredRun]:
+    """The folder itself, or the seeds of an arm, or those of all arms. Only a finished run has a summary."""
     for below in ("", "seed*/", "*/seed*/"):
-        if logs := sorted(folder.glob(f"{below}metrics.jsonl")):
-            return [log.parent.resolve() for log in logs]
+        if files := sorted(folder.glob(below + ("summary.json" if finished else "metrics.jsonl"))):
+            return [StoredRun(file.parent.resolve()) for file in files]
     return []
 
 
 # Which of them are seeds of one arm
 
 
-def group_into_arms(stored: Iterable[StoredRun]) -> _Arms:
+def group_into_arms(stored: Iterable[StoredRun]) -> Arms:
     """An arm's runs have the same code, and differ only in the seed and in settings of speed, memory and logging."""
     distinct = list({run.folder.resolve(): run for run in stored}.values())
-    differing = _differing_settings(distinct)
+    differing = differing_settings(distinct)
     groups = []
     for group in _split_by(distinct, [name for name in differing if name not in _NO_EFFECT]):
         if _repeats_a_seed(group):  # then the speed settings are what is being compared
@@ -151,7 +152,7 @@ def group_into_arms(stored: Iterable[StoredRun]) -> _Arms:
         else:
             groups.append(group)
 
-    by_arm: _Arms = {}
+    by_arm: Arms = {}
     for group in groups:
         name = (group[0].arm_folder or group[0].folder).name
         if name in by_arm:
@@ -165,7 +166,7 @@ def group_into_arms(stored: Iterable[StoredRun]) -> _Arms:
     return by_arm
 
 
-def _differing_settings(stored: Collection[StoredRun]) -> list[str]:
+def differing_settings(stored: Collection[StoredRun]) -> list[str]:
     """Among those that all the runs have, since a fork may add one."""
     shared = set.intersection(*[set(run.config) for run in stored])
     return [name for name in sorted(shared) if len({repr(run.config[name]) for run in stored}) > 1]
@@ -184,24 +185,24 @@ def _repeats_a_seed(stored: list[StoredRun]) -> bool:
     return len({run.seed for run in stored}) < len(stored)
 
 
-def _report_what_differs(by_arm: _Arms) -> None:
-    """The first arm is the baseline."""
+def what_differs(by_arm: Arms) -> Iterator[str]:
+    """Lines that name the settings and the code in which the arms differ. The first arm is the baseline."""
     one_of_each = {arm: stored[0] for arm, stored in by_arm.items()}
-    if differing := _differing_settings(one_of_each.values()):
-        print("\nthe settings that differ")
+    if differing := differing_settings(one_of_each.values()):
+        yield "the settings that differ"
         for arm, run in one_of_each.items():
-            print(f"  {arm}: {run.flags(differing)}")
+            yield f"  {arm}: {run.flags(differing)}"
 
     first, first_run = next(iter(one_of_each.items()))
     for arm, run in one_of_each.items():
         if run.version != first_run.version:
-            print(f"{arm} ran under another version of bicc-rcc than {first}")
+            yield f"{arm} ran under another version of bicc-rcc than {first}"
         elif files := changed_files(first_run.code, run.code):
-            print(f"{arm} has other code than {first}, in {', '.join(files)}")
+            yield f"{arm} has other code than {first}, in {', '.join(files)}"
         for change in run.code_changes:
-            print(f"{arm} changed its code after step {change['after_step']}, in {', '.join(change['files'])}")
-        if within_arm := _differing_settings(by_arm[arm]):
-            print(f"note: the seeds of {arm} are pooled, though they differ in {', '.join(within_arm)}")
+            yield f"{arm} changed its code after step {change['after_step']}, in {', '.join(change['files'])}"
+        if within_arm := differing_settings(by_arm[arm]):
+            yield f"note: the seeds of {arm} are pooled, though they differ in {', '.join(within_arm)}"
 
 
 # The report
@@ -213,7 +214,7 @@ def _report(stored: list[StoredRun]) -> None:
         if baseline not in by_arm:
             raise InputError(f"--baseline must be one of the arms {', '.join(by_arm)}, not {baseline!r}")
         by_arm = {baseline: by_arm[baseline]} | by_arm
-    _report_what_differs(by_arm)
+    print("", *what_differs(by_arm), sep="\n")
     Path(out_dir).mkdir(parents=True, exist_ok=True)
 
     first_log = next(iter(by_arm.values()))[0].log
@@ -232,7 +233,7 @@ def _report(stored: list[StoredRun]) -> None:
     print(f"\nwritten to {out_dir}")
 
 
-def _report_metric(by_arm: _Arms, key: str) -> dict[str, object]:
+def _report_metric(by_arm: Arms, key: str) -> dict[str, object]:
     """Print one metric's table, draw its plot, and return its entry in results.json."""
     curves = {arm: curve([run.log for run in seed_runs], key) for arm, seed_runs in by_arm.items()}
     shared_steps = set.intersection(*[{step for step, *_ in points} for points in curves.values()])

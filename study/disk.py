@@ -1,6 +1,5 @@
 """How much disk a study's run takes, and the removal of weights that a finished run no longer needs."""
 
-import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Literal
 
 from configurator import Settings
 from harness.estimate import ADAM, FP32, GB, Plan
-from harness.files import checksum
+from harness.files import checksum, read_object
 from harness.settings import MARK
+from harness.upgrade import read_mark
 
 Keep = Literal["logs", "model", "all"]  # each keeps what the one before it does
 _BYTES_PER_TOKEN = 4  # of text in samples.jsonl, roughly
@@ -34,12 +34,12 @@ def remove_weights(run: Path, keep: Keep) -> None:
     """Only files that the run lists as its own are removed."""
     if keep != "all":
         for manifest in run.glob("checkpoints/step-*/manifest.json"):
-            listed = json.loads(manifest.read_bytes())
-            _remove(manifest.parent, [manifest.name, *listed["crc32"], *listed.get("state_crc32", {})])
+            listed = read_object(manifest)
+            _remove(manifest.parent, [manifest.name, *listed.get("crc32", {}), *listed.get("state_crc32", {})])
         _remove(run / "checkpoints", [])
-    if keep == "logs" and (run / "model" / MARK).is_file():
+    if keep == "logs" and (mark := read_mark(run / "model")):
         unedited = []
-        for name, crc in json.loads((run / "model" / MARK).read_bytes()).get("crc32", {}).items():
+        for name, crc in mark.get("crc32", {}).items():
             path = run / "model" / name
             if path.is_file() and checksum([path]) == crc:
                 unedited.append(name)

@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from compare import plan_runs
+
 SMALL_MODEL = "small-model"  # its folder, beside the runs
 SEARCH_SEED = 100  # of the learning-rate search, which is scored on the validation set
 
@@ -60,8 +62,8 @@ class Part:
     validation: list[str] = field(default_factory=list)  # flags that score the search
     overrides: list[str] = field(default_factory=list)  # the user's flags, which win over an arm's own
 
-    def flags(self, arm: str, seed: int, rate: float | None, search: bool = False) -> list[str]:
-        flags = [*self.common, *shlex.split(self.arms[arm]), f"--seed={seed}"]
+    def flags(self, arm: str, rate: float | None = None, search: bool = False) -> list[str]:
+        flags = [*self.common, *shlex.split(self.arms[arm])]
         if rate:
             flags.append(f"--lr={rate}")
         flags.append(f"--eval_at_start={arm == 'grpo' and not search}")  # every arm starts with the same score
@@ -70,6 +72,11 @@ class Part:
         elif arm in VARIANCE_ARMS:
             flags.append(f"--variance_every={self.variance_every}")
         return flags + self.overrides
+
+    def runs(self, root: Path, rates: dict[str, float]) -> dict[Path, list[str]]:
+        """An arm that `rates` lacks has the preset's learning rate."""
+        flags_by_arm = {arm: shlex.join(self.flags(arm, rates.get(arm))) for arm in self.arms}
+        return plan_runs(root / self.name, flags_by_arm, self.seeds)
 
 
 def _task_flags(folder: Path) -> list[str]:

@@ -10,24 +10,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from compare import curve
+from compare import Arms, StoredRun, curve, differing_settings, runs_in, what_differs
 from configurator import InputError
 from harness import plots
 from harness.differences import shares
-from harness.files import read_log
 from harness.intervals import format_interval, interval, paired, paired_difference
-from harness.settings import DESCRIPTION
 from study.plan import CONTRASTS, VARIANCE_ARMS, Part, baseline
 
 Row = dict[str, Any]
 _Log = list[dict[str, float]]
 _SCORES = ("pass@1", "right_if_finished", "cut", "length")
-_SHARED_INPUTS = {  # keys of a run's config.json
-    "model_crc32": "the model's weights",
-    DESCRIPTION: "the model's config or tokenizer",
-    "data_crc32": "the training data",
-    "eval_data_crc32": "the evaluation data",
-}
 _TRAINING_COLUMNS = {  # a column's title, and then its key in a row, its scale and its format
     "steps to half of GRPO's gain, change in %": ("steps_change", 100, "+.0f"),
     "steps not finite, %": ("skipped", 100, ".0f"),
@@ -85,62 +77,46 @@ def _training_figures(log: _Log) -> Row:
     return figures
 
 
-def is_finished(folder: Path) -> bool:
-    return (folder / "summary.json").is_file()
+def finished_arms(part: Part, root: Path) -> Arms:
+    by_arm = {arm: runs_in(root / arm, finished=True) for arm in part.arms}
+    return {arm: runs for arm, runs in by_arm.items() if runs}
 
 
-def run_rows(part: Part, root: Path) -> Iterator[Row]:
-    """One row for each finished run and benchmark, after one for the untrained model. The search's runs come last."""
-    for arm in part.arms:
-        for seed in part.seeds:
-            yield from _rows_of_run(part, arm, root / arm / f"seed{seed}", root / "grpo" / f"seed{seed}")
+def run_rows(part: Part, root: Path, by_arm: Arms) -> Iterator[Row]:
+    """One row for each run and benchmark, after one for the untrained model. The search's runs come last."""
+    grpo_by_seed = {run.seed: run for run in by_arm.get("grpo", [])}
+    for arm, runs in by_arm.items():
+        for run in runs:
+            yield from _rows_of_run(part, arm, run, grpo_by_seed.get(run.seed))
     for folder in sorted(root.glob("search/*")):
-        yield from _rows_of_run(part, f"search/{folder.name.partition('-')[0]}", folder, None)
+        for run in runs_in(folder, finished=True):
+            yield from _rows_of_run(part, f"search/{folder.name.partition('-')[0]}", run, None)
 
 
-def unlike_inputs(part: Part, root: Path) -> str:
-    """A warning if the finished runs had different models or data, as after a new commit on the hub."""
-    folders = [root / arm / f"seed{seed}" for arm in part.arms for seed in part.seeds]
-    configs = {folder: json.loads((folder / "config.json").read_bytes()) for folder in folders if is_finished(folder)}
-    text = ""
-    for key, what in _SHARED_INPUTS.items():
-        runs = defaultdict(list)
-        for folder, config in configs.items():
-            runs[config.get(key)].append(str(folder.relative_to(root)))
-        if len(runs) > 1:
-            sides = " against ".join(", ".join(names) for names in runs.values())
-            text += f"**Warning: these runs differ in {what}, so they cannot be compared: {sides}.**\n\n"
-    return text
-
-
-def _rows_of_run(part: Part, arm: str, folder: Path, grpo_folder: Path | None) -> Iterator[Row]:
-    """`grpo_folder` is GRPO's run of the same seed, which alone has the scores before training. A search has none."""
-    if not is_finished(folder):
-        return
-    log = read_log(folder / "metrics.jsonl")
-    config = json.loads((folder / "config.json").read_bytes())
-    grpo_log = read_log(grpo_folder / "metrics.jsonl") if grpo_folder and is_finished(grpo_folder) else []
+def _rows_of_run(part: Part, arm: str, run: StoredRun, grpo: StoredRun | None) -> Iterator[Row]:
+    """`grpo` is GRPO's run of the same seed, which alone has the scores before training."""
+    log = run.log
     by_problem = {}
-    if grpo_folder and not part.built_in:
+    if not part.built_in:
         with suppress(InputError):  # a run with no responses, or with those to other problems, cannot be paired
-            by_problem = shares(grpo_folder if grpo_log else folder, folder)
+            by_problem = shares((grpo or run).folder, run.folder)
     for key in log[-1]:
         if not key.endswith("/pass@1"):
             continue
         benchmark = key.split("/")[1]
-        row = {"part": part.name, "arm": arm, "seed": config["seed"], "set": benchmark}
+        row = {"part": part.name, "arm": arm, "seed": run.seed, "set": benchmark}
         if arm == "grpo" and log[0]["step"] == 0:
             yield row | {"arm": "untrained"} | _scores(log[0], benchmark)
-        row |= {"lr": config["lr"], **_scores(log[-1], benchmark)}
+        row |= {"lr": run.config["lr"], **_scores(log[-1], benchmark)}
         if benchmark in by_problem:
             _, row["by_problem"] = by_problem[benchmark]
 
         points = [(line["step"], line[key]) for line in log if key in line and line["step"] > 0]
-        grpo_scores = _values(grpo_log, key)
+        grpo_scores = _values(grpo.log, key) if grpo else []
         if len(points) > 1 and len(grpo_scores) > 1:
             halfway = (grpo_scores[0] + grpo_scores[-1]) / 2
             row["steps_to_half"] = _steps_to(halfway, [(0, grpo_scores[0]), *points])
-        if grpo_folder:
+        if not arm.startswith("search/"):
             row |= _training_figures(log)
         yield row
 
@@ -270,7 +246,19 @@ def tables(rows: Sequence[Row]) -> str:
     return "\n".join(section for section in sections if section)
 
 
-def draw(part: Part, root: Path, rows: Sequence[Row]) -> None:
+def with_what_differs(text: str, by_arm: Arms) -> str:
+    """The tables, and then compare.py's account of the arms. A new commit on the hub can give them other inputs."""
+    if not by_arm:
+        return text
+    differing = differing_settings([run for runs in by_arm.values() for run in runs])
+    if checksums := ", ".join(name for name in differing if name.endswith("_crc32")):
+        text = f"**Warning: these runs had different models or data ({checksums}), and cannot be compared.**\n\n{text}"
+    if lines := "\n".join(what_differs(by_arm)):
+        text += f"\n## How the arms differ\n\n```\n{lines}\n```\n"
+    return text
+
+
+def draw(part: Part, root: Path, rows: Sequence[Row], by_arm: Arms) -> None:
     """Each arm's difference from its baseline on the first benchmark, and the course of RCC's two quantities."""
     rows = [row for row in rows if row["set"] == rows[0]["set"]]
     differences = {}
@@ -280,10 +268,7 @@ def draw(part: Part, root: Path, rows: Sequence[Row]) -> None:
     if differences:
         _draw_differences(differences, f"{part.name}: held-out pass@1, points", root / "differences.png")
 
-    logs = {}
-    for arm, by_seed in _by_seed(rows, "pass@1").items():
-        if arm in VARIANCE_ARMS:
-            logs[arm] = [_log_with_variance_ratio(root / arm / f"seed{seed}") for seed in by_seed]
+    logs = {arm: [_with_variance_ratio(run.log) for run in by_arm[arm]] for arm in VARIANCE_ARMS if arm in by_arm}
     if logs:
         titles = {"rcc/cov": "Cov(R, δ)", "variance_ratio": "gradient variance, RCC / mean"}
         with plots.panel_grid(root / "rcc.png", 1, 2) as panels:
@@ -303,8 +288,7 @@ def _draw_differences(differences: dict[str, _Difference], title: str, path: Pat
         panel.set(xlabel=f"{title} (mean, 95% interval and seeds)", ylim=(count - 0.5, -0.5))
 
 
-def _log_with_variance_ratio(folder: Path) -> _Log:
-    log = read_log(folder / "metrics.jsonl")
+def _with_variance_ratio(log: _Log) -> _Log:
     for line in log:
         if line.get("variance/mean"):
             line["variance_ratio"] = line["variance/rcc"] / line["variance/mean"]

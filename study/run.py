@@ -12,24 +12,27 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
 
 import configurator
+import train
+from bicc import context_budget
+from compare import StoredRun
 from configurator import InputError
-from engine.ranks import Dtype, use_gpu
+from engine.ranks import Dtype, Ranks, use_gpu
 from harness import plots
 from harness.custom_rewards import RewardError
-from harness.estimate import Plan
-from harness.files import read_log
+from harness.dry_run import rehearse
+from harness.estimate import Plan, require_room
 from harness.launch import train_all
+from harness.runfolder import RunFolder
 from study import evidence, plan, report
-from study.checks import check_arms, say
 from study.disk import Keep, disk_gb, remove_weights
 from study.pretrain import pretrain
 from study.tasks import write_tasks
-from train import settings_from
 
 parts: str = "gradients,training,chains"  # comma-separated: these, or presets for the paper's tables
 arms: str = ""  # comma-separated: train only these. The report covers every arm that has finished.
@@ -52,28 +55,25 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def _planned(root: Path) -> dict[str, plan.Part]:
-    """Each part under its name in --parts, with every arm's settings checked."""
-    names = [name for name in _names(parts) if name != "gradients"]
-    planned = {}
-    for name in names:
-        part = _BUILT_IN[name](root) if name in _BUILT_IN else plan.paper(name)
-        try:
-            settings_from(part.common)
-        except ValueError as error:
-            raise InputError(f"--parts takes gradients, training, chains and presets: {error}") from None
-        planned[name] = _with_overrides(part)
-    if len({part.name for part in planned.values()}) < len(names):
-        raise InputError(f"--parts must have distinct names, not {parts!r}")
-    return planned
+def _say(text: str) -> None:
+    """A dry run's standard output holds its commands alone."""
+    print(text, file=sys.stderr, flush=True)
 
 
-def _with_overrides(part: plan.Part) -> plan.Part:
+def _part(name: str, root: Path) -> plan.Part:
+    """A part of --parts under --seeds and --common, with every arm's settings checked."""
+    part = _BUILT_IN[name](root) if name in _BUILT_IN else plan.paper(name)
+    try:
+        train.settings_from(part.common)
+    except ValueError as error:
+        raise InputError(f"--parts takes gradients, training, chains and presets: {error}") from None
     try:
         part = replace(part, overrides=shlex.split(common), seeds=range(seeds) if seeds else part.seeds)
-        settings = {arm: settings_from(part.flags(arm, 0, None)) for arm in part.arms}
     except ValueError as error:
-        raise InputError(f"{'--common' if common else part.name}: {error}") from None
+        raise InputError(f"--common: {error}") from None
+
+    part.runs(root, rates={})  # this names an arm whose flags train.py would refuse
+    settings = {arm: train.settings_from(part.flags(arm)) for arm in part.arms}
     if len({repr((plan.RECIPES.get(arm), settings[arm])) for arm in settings}) < len(settings):
         raise InputError("--common sets what the arms differ in, so two would be the same; use a preset")
     if not (settings["grpo"].eval_data and settings["grpo"].eval_every):
@@ -95,12 +95,42 @@ def _chosen(part: plan.Part) -> plan.Part:
     return replace(part, seeds=range(only_seed, only_seed + 1))
 
 
-def _device(part: plan.Part) -> torch.device:
-    """A dry run plans for GPUs unless it is told otherwise, since a cluster's login node has none."""
-    device = settings_from(part.flags(next(iter(part.arms)), 0, None)).device
-    if dry_run:
-        return torch.device("cpu" if device == "cpu" else "cuda")
-    return torch.device("cuda" if use_gpu(device) else "cpu")
+def _rehearse(part: plan.Part, root: Path) -> dict[str, Plan]:
+    """The trainer's dry run of each run, and each arm's memory plan. One error names all the runs that would fail."""
+    say_once = cache(_say)
+    sets = None  # of a new run. All arms have the same data, so it is read only once.
+    plans = {}
+    faults = []
+    for folder, flags in part.runs(root, rates={}).items():
+        arm = folder.parent.name
+        settings = train.settings_from([*flags, f"--out_dir={folder}"])
+        # A dry run plans for GPUs unless it is told otherwise, since a cluster's login node has none.
+        on_gpu = settings.device != "cpu" if dry_run else use_gpu(settings.device)
+        planned = Ranks(0, ranks, torch.device("cuda" if on_gpu else "cpu"))
+        try:
+            run, memory = rehearse(settings, vars(train), planned, say_once, sets)
+            if not run.stored:
+                sets = run.sets
+            if not on_gpu and not settings.memory_gb:  # the ranks will share what this process has alone
+                memory = replace(memory, memory_gb=memory.memory_gb / ranks)
+            if arm in plan.SHARE_ABLATIONS and _caps_the_share(memory):
+                say_once(f"{part.name} leaves out {arm}, since the model's window caps a context's share below 40%")
+                continue
+            require_room(memory)
+            plans[arm] = memory
+        except InputError as error:
+            faults.append(f"\n  {arm}/{folder.name}: {error}")
+    if faults:
+        advice = "Change --ranks, or pass train.py's flags in --common"
+        raise InputError(f"these runs of {part.name} cannot start. {advice}:{''.join(faults)}")
+    if not plans:
+        raise InputError(f"--arms leaves {part.name} no arm to train")
+    return plans
+
+
+def _caps_the_share(memory: Plan) -> bool:
+    """Whether the shares 0.4 and 0.6 would give the same prompts, even for the shortest question."""
+    return memory.config.window - memory.max_new_tokens < context_budget(0.4, 0, memory.max_new_tokens)
 
 
 def _list_commands(preset: str, part: plan.Part, plans: dict[str, Plan]) -> None:
@@ -114,73 +144,60 @@ def _list_commands(preset: str, part: plan.Part, plans: dict[str, Plan]) -> None
     total_kept = 0.0
     for seed in part.seeds:
         for arm, memory in plans.items():
-            most, kept = disk_gb(memory, settings_from(part.flags(arm, seed, None)), keep)
+            most, kept = disk_gb(memory, train.settings_from(part.flags(arm)), keep)
             total_kept += kept
             run = [f"--arms={arm}", f"--only_seed={seed}", f"--ranks={ranks}", f"--keep={keep}", "--train_only=true"]
             needs = f"memory {memory.peak_gb():.1f} of {memory.memory_gb:.0f} GB a rank on {memory.device}"
             disk = f"disk up to {most:.0f} GB, and {kept:.0f} GB once finished"
             print(f"{shlex.join(study + run)}  # {needs}; host {memory.host_gb():.0f} GB; {disk}")
     host_gb = max(memory.host_gb() for memory in plans.values())
-    say(f"{part.name}: under Slurm, give each run --mem={math.ceil(host_gb)}G --signal=B:TERM@900")
-    say(f"{part.name}: these {len(part.seeds) * len(plans)} runs keep about {total_kept:.0f} GB. Then report with")
-    say(f"  {shlex.join([*study, '--report_only=true'])}")
+    _say(f"{part.name}: under Slurm, give each run --mem={math.ceil(host_gb)}G --signal=B:TERM@900")
+    _say(f"{part.name}: these {len(part.seeds) * len(plans)} runs keep about {total_kept:.0f} GB. Then report with")
+    _say(f"  {shlex.join([*study, '--report_only=true'])}")
 
 
 def _train(part: plan.Part, runs: dict[Path, list[str]]) -> None:
-    finished_before = {folder for folder in runs if report.is_finished(folder)}  # what those kept stays
-    for folder in train_all(runs, ranks, jobs):
+    finished_before = {folder for folder in runs if RunFolder(folder).finished_at()}  # what those kept stays
+    commands = {folder: plan.RECIPES.get(folder.parent.name, []) + flags for folder, flags in runs.items()}
+    for folder in train_all(commands, ranks, jobs):
         if folder not in finished_before:
             remove_weights(folder, "logs" if part.built_in else keep)  # a built-in part's run takes minutes to redo
 
 
 def _search(part: plan.Part, root: Path) -> dict[str, float]:
     """Each arm's learning rate: the one that ends best on the validation set."""
-    runs = {}
-    for arm in part.searched:
-        for lr in part.rates:
-            runs[root / "search" / f"{arm}-{lr}"] = part.flags(arm, plan.SEARCH_SEED, lr, search=True)
-    _train(part, runs)
+    folders = {(arm, lr): root / "search" / f"{arm}-{lr}" for arm in part.searched for lr in part.rates}
+    seed = f"--seed={plan.SEARCH_SEED}"
+    _train(part, {folder: [*part.flags(arm, lr, search=True), seed] for (arm, lr), folder in folders.items()})
 
     best = {}
     for arm in part.searched:
-        scored = []
-        for lr in part.rates:
-            log = read_log(root / "search" / f"{arm}-{lr}" / "metrics.jsonl")
-            scored.append((log[-1]["eval/validation/pass@1"], lr))
+        scored = [(StoredRun(folders[arm, lr]).log[-1]["eval/validation/pass@1"], lr) for lr in part.rates]
         _, best[arm] = max(scored)
         if best[arm] in (min(part.rates), max(part.rates)):
             print(f"warning: {arm}'s best lr, {best[arm]}, is at the edge of the search; add one in study/plan.py")
     return {arm: best.get(arm.partition("-")[0], best[part.searched[0]]) for arm in part.arms}
 
 
-def _train_arms(part: plan.Part, folder: Path, learning_rates: dict[str, float]) -> None:
-    runs = {}
-    for seed in part.seeds:  # seeds first, so a study that stops early still has whole pairs
-        for arm in part.arms:
-            flags = part.flags(arm, seed, learning_rates.get(arm))
-            runs[folder / arm / f"seed{seed}"] = plan.RECIPES.get(arm, []) + flags
-    _train(part, runs)
-
-
 def _train_built_in(part: plan.Part, root: Path) -> None:
-    folder = root / part.name
     write_tasks(root / "tasks")
     if part.name == "chains" and not (root / plan.SMALL_MODEL).exists():
         pretrain(root / plan.SMALL_MODEL)
-    _train_arms(_chosen(part), folder, _search(part, folder))
+    rates = _search(part, root / part.name)
+    _train(part, _chosen(part).runs(root, rates))
 
 
 def _report(part: plan.Part, folder: Path) -> None:
-    rows = list(report.run_rows(part, folder))
+    by_arm = report.finished_arms(part, folder)
+    rows = list(report.run_rows(part, folder, by_arm))
     if not rows:
         raise InputError(f"{folder} has too few finished runs for a report; leave out --report_only")
     (folder / "seeds.jsonl").write_text(report.json_lines(rows), encoding="utf-8")
-    report.draw(part, folder, rows)
-    text = report.unlike_inputs(part, folder) + report.tables(rows)
+    report.draw(part, folder, rows, by_arm)
+    text = report.with_what_differs(report.tables(rows), by_arm)
     (folder / "tables.md").write_text(text, encoding="utf-8")
     print(f"\n{text}\nwritten to {folder}")
-    reported = {row["arm"] for row in rows}
-    if missing := [arm for arm in part.arms if arm not in reported]:
+    if missing := [arm for arm in part.arms if arm not in by_arm]:
         print(f"these arms have no finished run: {', '.join(missing)}")
 
 
@@ -199,12 +216,15 @@ def _gradients(root: Path, is_only_part: bool) -> None:
 
 def _study(root: Path) -> None:
     # 1. Check every arm of every part.
-    planned = _planned(root)
+    names = [name for name in _names(parts) if name != "gradients"]
+    planned = {name: _part(name, root) for name in names}
+    if len({part.name for part in planned.values()}) < len(names):
+        raise InputError(f"--parts must have distinct names, not {parts!r}")
     chosen = {name: _chosen(part) for name, part in planned.items()}
     plans = {}
     for name, part in chosen.items():
         if not (part.built_in or report_only):
-            plans[name] = check_arms(part, root, ranks, _device(part))
+            plans[name] = _rehearse(part, root)
             chosen[name] = replace(part, arms={arm: part.arms[arm] for arm in plans[name]})
     if dry_run:
         for name, part in chosen.items():
@@ -218,7 +238,7 @@ def _study(root: Path) -> None:
         if part.built_in and not report_only:
             _train_built_in(part, root)
         elif not report_only:
-            _train_arms(chosen[name], root / part.name, learning_rates={})
+            _train(part, chosen[name].runs(root, rates={}))
         if not train_only:
             _report(part, root / part.name)
 

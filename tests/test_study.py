@@ -16,13 +16,16 @@ from configurator import read_preset
 from data import load_problems
 from data.overlap import find_twins
 from engine.chat import Chat, Problem
-from harness import launch
+from harness import launch, start
 from harness.differences import shares
 from harness.files import read_log
 from harness.intervals import paired_difference
+from harness.prompts import make_prompts
+from harness.sets import new_sets
+from harness.upgrade import FORMAT
 from pretrained import load_model
 from reward import is_correct
-from study import checks, disk, plan, report, run, tasks
+from study import disk, plan, report, run, tasks
 from study.pretrain import pretrain
 
 
@@ -64,7 +67,7 @@ def test_pretraining_learns_and_transformers_reads_the_model(tmp_path):
     ],
 )
 def test_every_arm_is_valid_distinct_and_has_its_baseline(part):
-    settings = {arm: train.settings_from(part.flags(arm, 0, None)) for arm in part.arms}
+    settings = {arm: train.settings_from(part.flags(arm)) for arm in part.arms}
     assert len({repr((plan.RECIPES.get(arm), chosen)) for arm, chosen in settings.items()}) == len(settings)
     for arm, chosen in settings.items():
         base = settings[plan.baseline(arm)]
@@ -74,7 +77,7 @@ def test_every_arm_is_valid_distinct_and_has_its_baseline(part):
 
 
 def test_the_arm_called_defaults_has_train_pys_method():
-    chosen = train.settings_from(plan.training(Path()).flags("defaults", 0, None))
+    chosen = train.settings_from(plan.training(Path()).flags("defaults"))
     for name in [*read_preset("config/paper.py"), "algo", "kl_coef"]:
         assert getattr(chosen, name) == getattr(train, name), name
 
@@ -88,6 +91,8 @@ def test_each_arm_gets_the_rate_that_is_best_on_validation(tmp_path, monkeypatch
             assert chosen.eval_data.endswith("validation.jsonl") and chosen.seed not in part.seeds
             score = -abs(chosen.lr - peaks[folder.name.partition("-")[0]])
             folder.mkdir(parents=True)
+            config = vars(chosen) | {"run_id": "", "format": FORMAT, "version": "", "changes": [], "code": {}}
+            (folder / "config.json").write_text(json.dumps(config))
             (folder / "metrics.jsonl").write_text(json.dumps({"eval/validation/pass@1": score}) + "\n")
 
     monkeypatch.setattr(run, "_train", train_all)
@@ -115,6 +120,17 @@ def test_arms_that_share_one_seed_are_paired_by_problem():
     assert "| +25.0 ± 2.5 † | grpo |" in text and "at G = 2 | +0.0 ± 4.9 † |" in text and "not the seed" in text
 
 
+def test_the_stored_rows_give_the_figures_of_the_results_page():
+    rows = read_log(ROOT / "docs/results/seeds.jsonl")
+    training, chains = (report.tables([row for row in rows if row["part"] == part]) for part in ("training", "chains"))
+    page = (ROOT / "docs/results.md").read_text().replace("−", "-")
+    scores = re.findall(r"^\| .* \| (?:3e-6|1e-5) (\| \S+ ± \S+ \| .*\|)$", page, re.MULTILINE)
+    assert len(scores) == 10 and all(cells in training for cells in scores)
+    (differences,) = re.findall(r"the difference \| (.*) \|", page)
+    for cell, arm in zip(differences.split(" | "), ("grpo", "drgrpo", "dapo", "gspo", "gmpo", "aspo"), strict=True):
+        assert f"| {cell} | {arm} |" in chains
+
+
 @pytest.fixture
 def preset(tiny, tmp_path, monkeypatch):
     """A preset of the tiny model. The study's runs of train.py happen in this process, which is much quicker."""
@@ -122,11 +138,11 @@ def preset(tiny, tmp_path, monkeypatch):
     settings |= dict(max_steps=2, eval_every=1, max_new_tokens=6, lr=1e-3, device="cpu", group_size=4)
     (tmp_path / "mine.py").write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))
 
-    def start(folder, flags, ranks, jobs):
+    def train_here(folder, flags, ranks, jobs):
         train.main([*flags, f"--out_dir={folder}"])
         return SimpleNamespace(poll=lambda: 0, returncode=0)
 
-    monkeypatch.setattr(launch, "_start", start)
+    monkeypatch.setattr(launch, "_start", train_here)
     monkeypatch.setattr(launch, "_POLL_SECONDS", 0)
     paper = plan.paper
     monkeypatch.setattr(plan, "paper", lambda name: replace(paper(name), variance_every=1))
@@ -162,8 +178,9 @@ def test_the_report_names_arms_that_began_from_different_models(preset, tmp_path
     run.main([*words, "--arms=grpo,rcc", "--train_only=true"])
     run.main([*words, "--arms=bicc", f"--common=--model={write_model(tmp_path / 'other', seed=1)}"])
     tables = (tmp_path / "out/mine/tables.md").read_text()
-    assert "weights, so they cannot be compared: grpo/seed0, rcc/seed0 against bicc/seed0" in tables
-    assert "training data" not in tables
+    assert tables.startswith("**Warning: these runs had different models or data (model_crc32), and cannot")
+    weights = dict(re.findall(r"  (\w+): .*--model_crc32=(\d+)", tables))
+    assert weights["grpo"] == weights["rcc"] != weights["bicc"]
 
 
 def test_only_the_runs_own_weights_are_removed_and_only_as_it_finishes(preset, tmp_path):
@@ -181,9 +198,24 @@ def test_only_the_runs_own_weights_are_removed_and_only_as_it_finishes(preset, t
 
 
 def test_an_arm_that_cannot_run_stops_the_study_before_the_first_starts(preset, tmp_path):
-    with pytest.raises(SystemExit, match=r"grpo: this run needs(.|\n)*aspo-bicc: this run needs"):
+    with pytest.raises(SystemExit, match=r"grpo/seed0: this run needs(.|\n)*aspo-bicc/seed0: this run needs"):
         run.main([preset, "--common=--memory_gb=0.1", f"--out_dir={tmp_path}/out"])
     assert not (tmp_path / "out").exists()
+
+
+def test_a_stored_run_with_other_settings_stops_the_study_before_the_first_starts(preset, tmp_path):
+    words = [preset, "--train_only=true", f"--out_dir={tmp_path}"]
+    run.main([*words, "--arms=bicc"])
+    with pytest.raises(SystemExit, match="bicc/seed0 holds another run: --temperature was 1.0"):
+        run.main([*words, "--arms=grpo,bicc", "--common=--temperature=0.9"])
+    assert not (tmp_path / "mine/grpo").exists()
+
+
+def test_the_data_is_read_once_for_all_arms(preset, tmp_path, monkeypatch):
+    reads = []
+    monkeypatch.setattr(start, "new_sets", lambda *given: reads.append(given) or new_sets(*given))
+    run.main([preset, "--arms=grpo,bicc", "--seeds=2", "--dry_run=true", f"--out_dir={tmp_path}"])
+    assert len(reads) == 1
 
 
 @pytest.mark.parametrize("name, config, count", [("qwen3_4b", "Qwen3-4B-2507", 19), ("phi4_mini", "Phi-4-mini", 17)])
@@ -194,7 +226,7 @@ def test_the_papers_arms_leave_a_tenth_of_80_gb_and_say_what_else_they_need(
     model = shutil.copytree(tiny, tmp_path / "model")
     shutil.copy(next(public_data.glob(f"model-configs/{config}*.json")), model / "config.json")
     longest = train.settings_from([name]).max_prompt_tokens
-    monkeypatch.setattr(checks, "make_prompts", lambda *_: SimpleNamespace(longest=longest))
+    monkeypatch.setattr(start, "make_prompts", lambda *given: replace(make_prompts(*given), longest=longest))
     common = f"--common=--model={model} --data=equations --eval_data=equations"
     run.main([f"--parts={name}", common, "--ranks=4", "--dry_run=true", f"--out_dir={tmp_path}/out"])
     listed, notes = capsys.readouterr()
@@ -202,7 +234,7 @@ def test_the_papers_arms_leave_a_tenth_of_80_gb_and_say_what_else_they_need(
     assert len(peaks) == count and max(peaks) <= 72
     assert 80 < int(re.search(r"--mem=(\d+)G --signal=", notes)[1]) <= 100
     assert 250 < int(re.search(r"keep about (\d+) GB", notes)[1]) < 350
-    assert ("would give the same prompts" in notes) == ("share60" not in listed) == (name == "phi4_mini")
+    assert ("leaves out bicc-share60" in notes) == ("share60" not in listed) == (name == "phi4_mini")
 
 
 @pytest.mark.parametrize(
@@ -212,7 +244,7 @@ def test_the_papers_arms_leave_a_tenth_of_80_gb_and_say_what_else_they_need(
         ("--parts=chains,chains", "distinct"),
         ("--arms=bic", "training has no arm 'bic'"),
         ("--only_seed=3", "--only_seed must be from 0 to 2"),
-        ("--common=--lrr=1", "--common: unknown setting"),
+        ("--common=--lrr=1", "arm grpo: unknown setting"),
         ("--common=--group_size=4", "what the arms differ in"),
         ("--dry_run=true", "presets alone"),
         ("--jobs=0", "--jobs must be"),
