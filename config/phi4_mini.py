@@ -11,9 +11,9 @@ max_new_tokens = 3072
 lr = 1e-6
 max_steps = 500
 eval_every = 100
-eval_samples = 32
+eval_samples = 4  # enough for a curve; for a score to report, run eval.py --as_trained --samples=32
 eval_temperature = 0.6
 eval_top_p = 0.95
-save_every = 20
+save_every = 100  # a checkpoint takes nearly 50 GB, and a run that is told to stop saves one anyway
 micro_batch_tokens = 16384
 activation_checkpointing = True
