@@ -37,7 +37,11 @@ CONTRASTS = {  # beyond each arm's difference from its baseline
 _ON_CPU = "--instruction= --strict=false --warmup_steps=2 --save_every=0 --eval_temperature=1 --eval_top_p=1"
 RECIPES = {"grpo-parting": ["-m", "examples.parting"], "grpo-sdpo": ["-m", "examples.sdpo"]}  # in place of train.py
 VARIANCE_ARMS = ("rcc", "both")  # these also measure the gradient's variance
-_PAPER_PRESETS = ("qwen3_4b", "phi4_mini")
+PAPER_MATH500 = {  # the paper's pass@1 in percent, by preset and arm, as summaries of the paper give it
+    "qwen3_4b": {"grpo": 91.4, "bicc": 92.2, "dapo": 92.5, "dapo-bicc": 93.1, "gspo": 92.6, "gspo-bicc": 92.9},
+    "phi4_mini": {"grpo": 76.2, "bicc": 78.1, "dapo": 78.0, "dapo-bicc": 79.0, "gspo": 78.6, "gspo-bicc": 79.2},
+}
+_PAPER_STEPS = 3000
 
 
 def baseline(arm: str) -> str:
@@ -134,6 +138,12 @@ def paper(preset: str) -> Part:
     """
     name = Path(preset).stem
     common = [preset, "config/paper.py"]
-    if name in _PAPER_PRESETS:  # with that cache, sampling too leaves a tenth of an 80 GB card to spare
-        common += ["--max_steps=3000", "--keep_checkpoints=1", "--cache_gb=37"]
-    return Part(name, common, _PAPER_ARMS, seeds=range(1), variance_every=50)
+    arms = dict(_PAPER_ARMS)
+    if name in PAPER_MATH500:
+        common += [f"--max_steps={_PAPER_STEPS}", "--save_every=250", "--keep_checkpoints=1"]
+        common.append("--cache_gb=37")  # with this cache, sampling too leaves a tenth of an 80 GB card to spare
+        # Evaluation adds less than a fifth to an arm's sampling. In groups of 2, that allows only the final scores.
+        common += ["--eval_samples=32", "--eval_every=500"]
+        for arm in ("grpo-G2", "bicc-G2"):
+            arms[arm] += f" --eval_every={_PAPER_STEPS}"
+    return Part(name, common, arms, seeds=range(1), variance_every=50)

@@ -15,7 +15,7 @@ from configurator import InputError
 from harness import plots
 from harness.differences import shares
 from harness.intervals import format_interval, interval, paired, paired_difference
-from study.plan import CONTRASTS, VARIANCE_ARMS, Part, baseline
+from study.plan import CONTRASTS, PAPER_MATH500, VARIANCE_ARMS, Part, baseline
 
 Row = dict[str, Any]
 _Log = list[dict[str, float]]
@@ -34,6 +34,7 @@ _ONE_SEED = (
     "† With one seed, this is the 95% interval of the paired difference over problems. "
     "It covers the choice of problems and their sampling, and not the seed of training.\n"
 )
+_FROM_SUMMARIES = "‡ The paper's scores come from summaries of it, and were not checked against its text.\n"
 
 
 class _Difference(NamedTuple):
@@ -180,10 +181,13 @@ def table(rows: Sequence[Row]) -> str:
 def _score_table(rows: Sequence[Row]) -> str:
     pass_at_1, right_if_finished, truncated, length = [_by_seed(rows, score) for score in _SCORES]
     learning_rates = {row["arm"]: row.get("lr", "") for row in rows}
+    published = PAPER_MATH500.get(rows[0]["part"], {}) if rows[0]["set"] == "math500" else {}
     lines = []
     for arm, by_seed in pass_at_1.items():
         line = {"arm": arm, "lr": learning_rates[arm], "seeds": len(by_seed)}
         line["pass@1"] = format_interval(list(by_seed.values()))
+        if published:
+            line["the paper's pass@1 ‡"] = published.get(arm, "")
         line |= {"difference": "", "from": ""}
         if difference := _from_baseline(rows, arm):
             line |= {"difference": difference.cell(), "from": baseline(arm)}
@@ -241,8 +245,9 @@ def tables(rows: Sequence[Row]) -> str:
         sections.append(f"## {its_rows[0]['part']}: {benchmark}\n")
         sections += [_score_table(its_rows), _contrast_table(its_rows), _training_table(its_rows)]
     sections.append(_search_table(search_rows))
-    if any("†" in section for section in sections):
-        sections.append(_ONE_SEED)
+    for note in (_ONE_SEED, _FROM_SUMMARIES):
+        if any(note[0] in section for section in sections):  # a note begins with its mark
+            sections.append(note)
     return "\n".join(section for section in sections if section)
 
 

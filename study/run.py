@@ -151,17 +151,23 @@ def _list_commands(preset: str, part: plan.Part, plans: dict[str, Plan]) -> None
             disk = f"disk up to {most:.0f} GB, and {kept:.0f} GB once finished"
             print(f"{shlex.join(study + run)}  # {needs}; host {memory.host_gb():.0f} GB; {disk}")
     host_gb = max(memory.host_gb() for memory in plans.values())
-    _say(f"{part.name}: under Slurm, give each run --mem={math.ceil(host_gb)}G --signal=B:TERM@900")
+    _say(f"{part.name}: under Slurm, ask for --mem={math.ceil(host_gb)}G in the script of docs/paper.md")
     _say(f"{part.name}: these {len(part.seeds) * len(plans)} runs keep about {total_kept:.0f} GB. Then report with")
     _say(f"  {shlex.join([*study, '--report_only=true'])}")
 
 
 def _train(part: plan.Part, runs: dict[Path, list[str]]) -> None:
-    finished_before = {folder for folder in runs if RunFolder(folder).finished_at()}  # what those kept stays
+    its_keep = "logs" if part.built_in else keep  # a built-in part's run takes minutes to redo
+    unfinished = [folder for folder in runs if not RunFolder(folder).finished_at()]  # what the others kept stays
     commands = {folder: plan.RECIPES.get(folder.parent.name, []) + flags for folder, flags in runs.items()}
-    for folder in train_all(commands, ranks, jobs):
-        if folder not in finished_before:
-            remove_weights(folder, "logs" if part.built_in else keep)  # a built-in part's run takes minutes to redo
+    try:
+        for folder in train_all(commands, ranks, jobs):
+            if folder in unfinished:
+                remove_weights(folder, its_keep)
+    finally:  # a run can still finish after a signal to stop, and train_all does not yield that one
+        for folder in unfinished:
+            if RunFolder(folder).finished_at():
+                remove_weights(folder, its_keep)
 
 
 def _search(part: plan.Part, root: Path) -> dict[str, float]:

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import shlex
 import shutil
@@ -12,7 +13,7 @@ import torch
 from tiny import CPU, ROOT, oracle, oracle_logp, write_model
 
 import train
-from configurator import read_preset
+from configurator import InputError, read_preset
 from data import load_problems
 from data.overlap import find_twins
 from engine.chat import Chat, Problem
@@ -131,6 +132,50 @@ def test_the_stored_rows_give_the_figures_of_the_results_page():
         assert f"| {cell} | {arm} |" in chains
 
 
+def costs(settings):
+    """Evaluation's answers as a share of training's, and the TB of checkpoints that 4.03B parameters write."""
+    sizes = dict(math500=500, amc23=40, aime24=30, aime25=30)
+    problems = sum(sizes[name] for name in settings.eval_data.split(","))
+    evaluations = settings.eval_at_start + math.ceil(settings.max_steps / settings.eval_every)
+    trained = settings.max_steps * settings.prompts_per_step * settings.group_size
+    checkpoints = math.ceil(settings.max_steps / settings.save_every)
+    return evaluations * problems * settings.eval_samples / trained, checkpoints * 12 * 4.03e9 / 1e12
+
+
+@pytest.mark.parametrize("name", ["qwen3_4b", "phi4_mini"])
+def test_every_arm_of_the_paper_evaluates_and_saves_little_and_ends_on_32_samples(name):
+    part = plan.paper(name)
+    for arm in part.arms:
+        settings = train.settings_from(part.flags(arm))
+        share, terabytes = costs(settings)
+        assert share <= 0.175 and terabytes < 0.6 and settings.eval_samples == 32, arm
+
+
+@pytest.mark.parametrize("name", ["qwen3_4b", "phi4_mini", "qwen3_4b_lora"])
+def test_a_presets_evaluation_adds_under_a_fifth_to_its_sampling(name):
+    share, _ = costs(train.settings_from([name]))
+    assert share < 0.2
+
+
+@pytest.mark.parametrize("part, benchmark", [("phi4_mini", "math500"), ("phi4_mini", "aime24"), ("mine", "math500")])
+def test_the_papers_scores_stand_beside_ours_where_it_has_them(part, benchmark):
+    rest = {"part": part, "set": benchmark, "seed": 0, "lr": 1, "right_if_finished": 1, "cut": 0, "length": 3}
+    text = report.tables([{"arm": arm, "pass@1": 0.5} | rest for arm in ("untrained", "grpo", "rcc", "dapo-bicc")])
+    if (part, benchmark) == ("phi4_mini", "math500"):
+        cells = re.findall(r"\| (\S+) \| 1 \| 1 \| 50.0 \| (\S*) \|", text)
+        assert cells == [("untrained", ""), ("grpo", "76.2"), ("rcc", ""), ("dapo-bicc", "79.0")]
+        assert "‡ The paper's scores come from summaries" in text
+    else:
+        assert "paper" not in text
+
+
+def test_the_manual_and_the_report_give_the_same_scores_of_the_paper():
+    page = (ROOT / "docs/paper.md").read_text()
+    for name, scores in plan.PAPER_MATH500.items():
+        pairs = [f"{scores[plan.baseline(arm)]} → {scores[arm]}" for arm in ("bicc", "dapo-bicc", "gspo-bicc")]
+        assert f"| `{name}` | {' | '.join(pairs)} |" in page
+
+
 @pytest.fixture
 def preset(tiny, tmp_path, monkeypatch):
     """A preset of the tiny model. The study's runs of train.py happen in this process, which is much quicker."""
@@ -197,6 +242,18 @@ def test_only_the_runs_own_weights_are_removed_and_only_as_it_finishes(preset, t
     assert [path.read_text() for path in left] == ["mine"] * 3
 
 
+def test_a_run_that_finishes_after_a_signal_to_stop_leaves_no_checkpoints(preset, tmp_path, monkeypatch):
+    def finish_and_stop(*given):
+        list(launch.train_all(*given))
+        raise InputError("stopped by a signal")
+
+    monkeypatch.setattr(run, "train_all", finish_and_stop)
+    with pytest.raises(SystemExit, match="stopped by a signal"):
+        run.main([preset, "--arms=bicc", f"--out_dir={tmp_path}"])
+    folder = tmp_path / "mine/bicc/seed0"
+    assert (folder / "model").is_dir() and not (folder / "checkpoints").exists()
+
+
 def test_an_arm_that_cannot_run_stops_the_study_before_the_first_starts(preset, tmp_path):
     with pytest.raises(SystemExit, match=r"grpo/seed0: this run needs(.|\n)*aspo-bicc/seed0: this run needs"):
         run.main([preset, "--common=--memory_gb=0.1", f"--out_dir={tmp_path}/out"])
@@ -232,7 +289,7 @@ def test_the_papers_arms_leave_a_tenth_of_80_gb_and_say_what_else_they_need(
     listed, notes = capsys.readouterr()
     peaks = [float(gb) for gb in re.findall(r"memory (\S+) of 80 GB", listed)]
     assert len(peaks) == count and max(peaks) <= 72
-    assert 80 < int(re.search(r"--mem=(\d+)G --signal=", notes)[1]) <= 100
+    assert 80 < int(re.search(r"--mem=(\d+)G", notes)[1]) <= 100
     assert 250 < int(re.search(r"keep about (\d+) GB", notes)[1]) < 350
     assert ("leaves out bicc-share60" in notes) == ("share60" not in listed) == (name == "phi4_mini")
 
