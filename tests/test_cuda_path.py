@@ -9,7 +9,8 @@ from unittest.mock import Mock, patch
 
 import pytest
 import torch
-from test_forks import MASK, forked
+from edits import MASK
+from forks import forked
 from tiny import CPU, END, flags, log, oracle, oracle_logp, relative_error, run, saved, settings, weights, write_model
 
 import train

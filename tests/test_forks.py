@@ -5,19 +5,14 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from forks import assert_naive, copy_source, forked, one_step, recipe
+from edits import LOADED, MASK, Adapter, after_loading, assert_naive, recipe
+from forks import copy_source, forked, imported, one_step, watch_training
 from safetensors.torch import load_file
 from tiny import CPU, ROOT, flags, log, oracle, oracle_logp, relative_error, run, saved, weights, write_model
 from torch import nn
 from transformers import AttentionInterface
 
-KERNELS = ("kernels.py", "kernels.c")
-LOADED = "    decoder, reference = run.load_models(update.needs_reference(settings))\n"
-MASK, SDPA = "mask = None", "return sdpa(q, k, v, q_pos, k_pos, mask, scale=q.shape[3] ** -0.5)"
-
-
-def after_loading(*lines):
-    return [("train.py", LOADED, LOADED + "".join(f"    {line}\n" for line in lines))]
+SDPA = "return sdpa(q, k, v, q_pos, k_pos, mask, scale=q.shape[3] ** -0.5)"
 
 
 def each(model, suffix):
@@ -77,8 +72,11 @@ EDITS = {
         lambda model: model.model.norm.requires_grad_(False),
     ),
     "layer norm": (
-        [("model.py", "nn.RMSNorm(c.width, c.norm_eps)", "nn.LayerNorm(c.width, c.norm_eps, bias=False)")]
-        + [("model.py", "nn.RMSNorm(config.width, config.norm_eps)", "nn.LayerNorm(config.width, 1e-5, bias=False)")],
+        [
+            ("model.py", "attn_norm = nn.RMSNorm(c.width,", "attn_norm = nn.LayerNorm(c.width, bias=False, eps="),
+            ("model.py", "mlp_norm = nn.RMSNorm(c.width,", "mlp_norm = nn.LayerNorm(c.width, bias=False, eps="),
+            ("model.py", "nn.RMSNorm(config.width,", "nn.LayerNorm(config.width, bias=False, eps="),
+        ],
         layer_norm,
     ),
     "sliding window": (
@@ -148,8 +146,13 @@ def test_an_edit_reaches_sampler_and_trainer(tiny, wide, tmp_path, capsys, monke
     assert "sampler_gap" not in capsys.readouterr().out and log(tmp_path / "out")[0]["sampler_gap"] < 1e-5
 
 
-def test_the_kernels_can_be_deleted(tiny, tmp_path):
-    plain, fast = (one_step(tmp_path / str(on), tiny, [], () if on else KERNELS, kernels=on) for on in (False, True))
+def test_the_kernels_can_be_deleted(tiny, tmp_path, monkeypatch):
+    fast = one_step(tmp_path / "fast", tiny, [])
+    for file in copy_source(tmp_path / "plain").glob("engine/kernels.*"):
+        file.unlink()
+    monkeypatch.delitem(sys.modules, "engine.kernels")
+    with imported(tmp_path / "plain") as train:
+        plain = watch_training(train, tiny, flags(tiny, tmp_path / "out", max_steps=1, kernels=False))
     assert type(plain.model.head) is nn.Linear and type(fast.model.head) is not nn.Linear
     assert [answer.tokens for answer in plain.answers] == [answer.tokens for answer in fast.answers]
     assert all(relative_error(plain.gradient[name], g) < 1e-5 for name, g in fast.gradient.items())
@@ -219,19 +222,9 @@ def test_another_optimizer_warms_up_every_group_and_resumes_on_two_ranks(tiny, t
     )
 
 
-class Adapter(nn.Module):
-    def __init__(self, base, between=None):
-        super().__init__()
-        self.a, self.b = nn.Linear(base.in_features, 2, False), nn.Linear(2, base.out_features, False)
-        self.base, self.between = base.requires_grad_(False), between or nn.Identity()
-
-    def forward(self, x):
-        return self.base(x) + self.b(self.between(self.a(x)))
-
-
 def adapters(between="None"):
     return after_loading(
-        "from test_forks import Adapter",
+        "from edits import Adapter",
         f"decoder.head = Adapter(decoder.head, {between})",
         f"for b in decoder.blocks: b.qkv, b.down = Adapter(b.qkv, {between}), Adapter(b.down, {between})",
     )
@@ -248,7 +241,7 @@ def test_adapters_train_measure_variance_and_are_merged_on_export(tmp_path, caps
 
 def test_an_adapter_on_the_head_gets_the_naive_gradient(tiny, tmp_path):
     seen = one_step(
-        tmp_path, tiny, after_loading("from test_forks import Adapter", "decoder.head = Adapter(decoder.head)"), lr=0
+        tmp_path, tiny, after_loading("from edits import Adapter", "decoder.head = Adapter(decoder.head)"), lr=0
     )
     theirs = oracle(tiny)
     theirs.lm_head = theirs.head = Adapter(theirs.lm_head)

@@ -3,9 +3,10 @@ import shutil
 
 import pytest
 import torch
+from edits import after_loading
+from forks import forked
 from peft import PeftModel
 from safetensors.torch import load_file
-from test_forks import after_loading, forked
 from tiny import CPU, flags, log, oracle, oracle_logp, our_logits, relative_error, weights, write_model
 from torch.utils.flop_counter import FlopCounterMode
 

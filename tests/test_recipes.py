@@ -8,7 +8,8 @@ from statistics import fmean, pstdev
 
 import pytest
 import torch
-from forks import assert_gradient, assert_naive, copy_source, forked, one_step, recipe
+from edits import assert_naive, recipe
+from forks import assert_gradient, copy_source, forked, one_step
 from tiny import ROOT, flags, log, oracle, oracle_logp, run, weights, write_model
 
 import reference
