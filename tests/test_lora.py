@@ -8,12 +8,13 @@ from forks import forked
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny import CPU, flags, log, oracle, oracle_logp, our_logits, relative_error, weights, write_model
+from torch.nn.utils import parameters_to_vector
 from torch.utils.flop_counter import FlopCounterMode
 
 import eval as evaluation
 import train
 from engine import lora
-from harness.origin import Origin
+from harness.origin import find_origin
 from pretrained import load_model
 from pretrained.decoder import lora_layout
 from pretrained.loading import export_adapter
@@ -131,7 +132,8 @@ def test_the_merged_model_the_adapter_and_the_checkpoint_are_one_model(tiny, tra
     merged = oracle(trained / "model")(ids).logits[0]
     assert json.loads((trained / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == str(tiny)
     assert relative_error(PeftModel.from_pretrained(oracle(tiny), trained / "adapter")(ids).logits[0], merged) < 1e-5
-    assert relative_error(our_logits(Origin(f"{trained}/checkpoints/step-000003").load(CPU), IDS), merged) < 1e-5
+    checkpoint = find_origin(f"{trained}/checkpoints/step-000003").load(CPU)
+    assert relative_error(our_logits(checkpoint, IDS), merged) < 1e-5
     assert relative_error(oracle(tiny)(ids).logits[0], merged) > 1e-2
     train.main(flags(trained / "checkpoints/step-000002", tmp_path, max_steps=1))  # in full, from there
     assert len(load_file(tmp_path / "checkpoints/step-000001/rank-0.safetensors")) == 4 * 14
@@ -140,7 +142,7 @@ def test_the_merged_model_the_adapter_and_the_checkpoint_are_one_model(tiny, tra
 def test_a_small_merged_update_survives_loading_in_half_precision(tiny, tmp_path):
     train.main(flags(tiny, tmp_path, lora_rank=2, max_steps=1, dtype="bfloat16", lr=1e-5))
     start, whole, loaded = (
-        torch.cat([p.flatten().float() for p in Origin(str(folder)).load(CPU, 0, False, dtype).blocks.parameters()])
+        parameters_to_vector(find_origin(str(folder)).load(CPU, 0, False, dtype).blocks.parameters()).float()
         for folder, dtype in ((tiny, "bfloat16"), (tmp_path / "model", "float32"), (tmp_path / "model", "bfloat16"))
     )
     assert 0.85 < (loaded - start) @ (whole - start) / (whole - start).square().sum() < 1.15
