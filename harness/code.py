@@ -142,6 +142,8 @@ def _replacements(namespaces: dict[str, dict[str, Any]]) -> tuple[Checksums, lis
     files = set()
     for file, namespace in namespaces.items():
         for name, value in _without_dunders(namespace).items():
+            if isinstance(value, type) and _is_ours_elsewhere(value, file):
+                continue
             parts = list(_parts(value, seen=set()))
             theirs = {path for path in map(_defining_file, parts) if path and _is_users(path)}
             if theirs or (file == "bicc.py" and name.isupper()):
@@ -149,6 +151,12 @@ def _replacements(namespaces: dict[str, dict[str, Any]]) -> tuple[Checksums, lis
                 checksums[f"{Path(file).stem}.{name}"] = value_checksum([name, described])
                 files |= theirs
     return checksums, sorted(files)
+
+
+def _is_ours_elsewhere(kind: type, file: str) -> bool:
+    """A class that this file only imports is looked at where it is defined."""
+    path = _defining_file(kind)
+    return path is not None and path != ROOT / file and _is_ours(path)
 
 
 def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
