@@ -11,8 +11,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import eval as evaluation
 import train
 from engine.ranks import joined
+from harness.loop import Loop
 
-plain_save = train.Loop.save
+plain_save = Loop.save
 
 
 def checked_save(loop, step):
@@ -25,8 +26,7 @@ def checked_save(loop, step):
     plain_save(loop, step)
 
 
-train.Loop.save = checked_save
-del __file__  # the checks change no result, so these runs count as train.py's own
+Loop.save = checked_save
 with joined(5):
     for script, *argv in json.loads(os.environ["COMMANDS"]):
         {"train": train, "eval": evaluation}[script].main(argv)

@@ -1,20 +1,19 @@
 """Stopping and resuming, and what guards a run's folder."""
 
-import json
 import os
 import resource
 import shlex
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from tiny import ROOT, flags, log, relative_error, saved, weights, write_model
+from tiny import ROOT, contents, flags, log, weights, write_model
 
 import rollout
 import train
+from harness import loop
+from harness.loop import Loop
 from harness.runfolder import RunFolder
 
 RUN = dict(max_steps=6, save_every=2, eval_every=3, warmup_steps=4, kl_coef=0.1, algo="dapo")
@@ -32,9 +31,9 @@ def stopped(tiny, tmp_path, monkeypatch):
     """A run that got a signal during step 3."""
 
     def stop(number=signal.SIGTERM):
-        plain = train.Loop.save
+        plain = Loop.save
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
-            patch.setattr(train.Loop, "save", lambda run, i: (i == 3 and os.kill(os.getpid(), number), plain(run, i)))
+            patch.setattr(Loop, "save", lambda run, i: (i == 3 and os.kill(os.getpid(), number), plain(run, i)))
             train.main(flags(tiny, tmp_path, **RUN))
         assert exit.value.code == 128 + number and steps(tmp_path) == [2, 3]
 
@@ -43,10 +42,6 @@ def stopped(tiny, tmp_path, monkeypatch):
 
 def steps(out):
     return sorted(int(path.name.removeprefix("step-")) for path in (out / "checkpoints").iterdir())
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def assert_identical(out, expected):
@@ -65,7 +60,7 @@ def test_a_signal_saves_and_the_same_command_finishes_bit_for_bit(tiny, tmp_path
 
 @pytest.mark.parametrize("step", [0, 3])
 def test_a_signal_ends_an_evaluation_which_a_resume_then_makes(tiny, tmp_path, unbroken, monkeypatch, step):
-    plain_score, plain_draw = train.Run.score, rollout.draw
+    plain_score, plain_draw = loop._score, rollout.draw
     draws = []
 
     def draw_and_signal(*args):
@@ -83,7 +78,7 @@ def test_a_signal_ends_an_evaluation_which_a_resume_then_makes(tiny, tmp_path, u
                 model.blocks[0].down.weight = torch.nn.Parameter(torch.zeros_like(model.blocks[0].down.weight))
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
-        patch.setattr(train.Run, "score", score)
+        patch.setattr(loop, "_score", score)
         train.main(flags(tiny, tmp_path, **RUN))
     assert exit.value.code == 128 + signal.SIGTERM and len(draws) == 1
     if step:
@@ -195,40 +190,6 @@ def test_a_folder_in_use_or_of_something_else_is_refused(tiny, tmp_path):
         train.main(flags(tiny, tiny))
 
 
-def test_a_format_1_run_folder_opens_and_goes_on(tmp_path, monkeypatch):
-    """The folder was written by two ranks. It stands for what users have stored, so it is never regenerated."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "f"))
-    before, trained = log("run"), saved("run", "weight")
-    train.main(["settings.py", "--max_steps=3"])
-    assert log("run")[:-1] == before and log("run")[-1]["step"] == 3
-    assert set(saved("run", "step").tolist()) == {3} and 0 < relative_error(saved("run", "weight"), trained) < 0.01
-
-
-def test_wandb_gets_every_metric_offline(tiny, tmp_path, monkeypatch):
-    import wandb
-
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    train.main(flags(tiny, tmp_path, wandb_project="test"))
-    wandb.teardown()
-    stored = next(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    assert json.loads((tmp_path / "config.json").read_text())["run_id"] in stored.name
-    for row in log(tmp_path):
-        assert b"grad_norm" in stored.read_bytes() and repr(row["grad_norm"]).encode() in stored.read_bytes()
-
-
-def test_an_edited_row_is_refused(tiny, tmp_path):
-    data = tmp_path / "d.jsonl"
-    argv = flags(tiny, tmp_path / "out", data=data, max_steps=1)
-    data.write_text('{"question": "q", "level": 1}')
-    train.main(argv)
-    data.write_text('{"question": "q", "level": 2}')
-    with pytest.raises(SystemExit, match="--data has other contents"):
-        train.main(argv)
-
-
 def test_a_resume_is_exact_on_several_threads(tmp_path):
     """Wide enough for torch to split its loops, where an unordered sum would show."""
     source = write_model(tmp_path / "m", hidden_size=256, num_hidden_layers=1, tie_word_embeddings=True)
@@ -240,18 +201,3 @@ def test_a_resume_is_exact_on_several_threads(tmp_path):
     finally:
         torch.set_num_threads(threads)
     assert_identical(tmp_path / "resumed", tmp_path / "unbroken")
-
-
-def test_a_run_that_tied_a_differing_head_goes_on_tied(tiny, tmp_path):
-    """Its config.json has no own_head, and its checkpoint no second table."""
-    source = shutil.copytree(tiny, tmp_path / "m")
-    train.main(flags(tiny, tmp_path / "out", max_steps=1))
-    tensors = load_file(source / "model.safetensors")
-    save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, source / "model.safetensors")
-    config = json.loads((tmp_path / "out/config.json").read_text())
-    del config["own_head"], config["model_crc32"]
-    (tmp_path / "out/config.json").write_text(json.dumps(config))
-    for count in (2, 3):
-        train.main(flags(source, tmp_path / "out", max_steps=count))
-    train.main(flags(tiny, tmp_path / "unbroken", max_steps=3))
-    assert_identical(tmp_path / "out", tmp_path / "unbroken")

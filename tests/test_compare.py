@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from tiny import flags, log
+from tiny import contents, flags, log
 
 import compare
 from compare import StoredRun, group_into_arms
@@ -18,11 +18,16 @@ def test_t_quantiles_equal_the_tables(df, t):
     assert t_quantile(df) == pytest.approx(t, abs=1e-3)
 
 
+def write_config(folder, **entries):
+    (folder / "config.json").write_text(json.dumps({"format": 1, "run_id": "a1"} | entries))
+
+
 def write_run(folder, seed, lr, scores):
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps({"seed": seed, "lr": lr, "out_dir": str(folder)}))
+    write_config(folder, seed=seed, lr=lr, out_dir=str(folder))
     rows = [{"step": i, "time/step": 1, "eval/$x_$/pass@1": score} for i, score in enumerate(scores)]
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 9, "half')
+    lines = [json.dumps(row | {"eval/$x_$/grader": "verifier"}) + "\n" for row in rows]
+    (folder / "metrics.jsonl").write_text("".join(lines) + '{"step": 9, "half')
 
 
 def test_existing_runs_are_grouped_and_paired_at_their_last_shared_step(tmp_path, capsys):
@@ -41,7 +46,7 @@ def test_existing_runs_are_grouped_and_paired_at_their_last_shared_step(tmp_path
 def arms_of(root, configs):
     for name, config in configs.items():
         (root / name).mkdir(parents=True)
-        (root / name / "config.json").write_text(json.dumps({"lr": 1, "out_dir": name} | config))
+        write_config(root / name, **{"lr": 1, "out_dir": name} | config)
     arms = group_into_arms([StoredRun(root / name) for name in configs])
     return [[run.folder.relative_to(root).as_posix() for run in runs] for runs in arms.values()]
 
@@ -51,7 +56,9 @@ def test_speed_memory_logs_and_bookkeeping_do_not_split_an_arm(tmp_path, names):
     old = dict(seed=0, cuda_graphs=False, micro_batch_tokens=896, save_every=5, run_id="a", format=1, working_dir="/a")
     new = dict(seed=1, cuda_graphs=True, micro_batch_tokens=256, save_every=9, run_id="b", format=2, working_dir="/b")
     old |= dict(data_record={"crc": 1}, changes=[])
-    new |= dict(data_record={"crc": 2}, changes=[{"setting": "eval_limit"}], tensorboard=True)
+    new |= dict(sets={"crc": 2}, changes=[{"setting": "eval_limit"}], tensorboard=True)
+    for config in (old, new):
+        config |= dict(version="0.3.0", code={"update.py": 1})
     assert arms_of(tmp_path, dict(zip(names, (old, new), strict=True))) == [list(names)]
 
 
@@ -83,7 +90,7 @@ def test_other_code_is_another_arm(tmp_path, monkeypatch, capsys, first, second,
     monkeypatch.setattr(compare.plots, "curves", lambda *_: None)
     for seed, (name, config) in enumerate(dict(a=first, b=second).items()):
         write_run(tmp_path / name, seed, 1, [0.5])
-        (tmp_path / name / "config.json").write_text(json.dumps({"seed": seed} | config))
+        write_config(tmp_path / name, seed=seed, **config)
     compare.main([f"--runs={tmp_path}/a,{tmp_path}/b", f"--out_dir={tmp_path}"])
     arms = json.loads((tmp_path / "results.json").read_text())["eval/$x_$/pass@1"]["by_arm_and_seed"]
     assert list(arms) == (["a", "b"] if message else ["a"]) and message in capsys.readouterr().out
@@ -269,3 +276,47 @@ def test_evaluations_of_other_problems_are_refused(tmp_path, sets, changes, refu
             compared(first, second)
     else:
         assert shares(first, second) == {"set": ([0, 0], [np.mean(verdicts) for verdicts in sets["set"]])}
+
+
+# A folder that compare.py has written to before
+
+
+def study(folder):
+    for arm, on in (("both", True), ("grpo", False)):
+        for seed in (0, 1):
+            write_run(folder / arm / f"seed{seed}", seed, 1, [0, seed + on])
+            write_config(folder / arm / f"seed{seed}", seed=seed, lr=1, bicc=on)
+            (folder / arm / f"seed{seed}/summary.json").write_text("{}")
+    return [f"--runs={folder}", f"--out_dir={folder}"]
+
+
+def test_compare_reads_its_own_folder_and_says_what_differs(tmp_path, capsys):
+    words = study(tmp_path)
+    for extra, first in (([], "grpo"), (["--baseline=both"], "both"), ([], "both")):
+        compare.main(words + extra)
+        output = capsys.readouterr().out
+        assert f"paired difference from {first}" in output and "both: --bicc=True" in output
+    write_config(tmp_path / "both/seed1", seed=1, lr=2, bicc=True)
+    compare.main(words)
+    arms = json.loads((tmp_path / "results.json").read_text())["eval/$x_$/pass@1"]["by_arm_and_seed"]
+    assert sorted(map(len, arms.values())) == [1, 1, 2] and "--lr=2" in capsys.readouterr().out
+    compare.main([f"--runs={tmp_path}/grpo/seed1", f"--out_dir={tmp_path}", "--metric=time/step"])
+    assert "time/step at step 1" in capsys.readouterr().out and (tmp_path / "time_step.png").exists()
+
+
+def test_one_more_seed_joins_the_earlier_ones(tmp_path, monkeypatch):
+    study(tmp_path)
+    monkeypatch.setattr(compare, "train_all", lambda *_: [])
+    compare.main(["--arms=grpo:; both:", "--seeds=1", f"--out_dir={tmp_path}"])
+    arms = json.loads((tmp_path / "results.json").read_text())["eval/$x_$/pass@1"]["by_arm_and_seed"]
+    assert arms == {"grpo": {"0": 0, "1": 1}, "both": {"0": 1, "1": 2}}
+
+
+@pytest.mark.parametrize("name", ["results.json", "eval_x__pass@1.png", "dashboard.png"])
+def test_compare_replaces_only_its_own_files(tmp_path, name):
+    words = study(tmp_path) + [f"--runs={tmp_path}/grpo/seed0"] * (name == "dashboard.png")
+    (tmp_path / name).write_text('{"mine": 1}')
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match="did not write"):
+        compare.main(words)
+    assert contents(tmp_path) == before

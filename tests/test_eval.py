@@ -5,17 +5,13 @@ import signal
 from statistics import fmean
 
 import pytest
-from mock_hub import hub  # noqa: F401
-from tiny import ROOT, flags, log
+from tiny import ROOT, contents, log, write_rows
 
 import eval as evaluation
 import reward
-import train
-from data import load_problems
 from harness.evaluation import pass_at_k, summarise
 from harness.intervals import wilson_interval
 from harness.responses import Output
-from harness.sets import fingerprint
 
 
 @pytest.mark.parametrize("n", range(1, 7))
@@ -87,78 +83,15 @@ def test_bad_input_is_named(tiny, tmp_path, word, message):
         evaluation.main([f"--model={tiny}", f"--out={tmp_path}/s.json", word])
 
 
-SPY = """
-def spy(completions, **_):
-    return [float(isinstance(completion, str)) for completion in completions]
-
+ENDS_WITH_E = """
 def ends_with_e(response, problem):
     return response.endswith("e")
 """
 
 
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
 def scored(tmp_path, *argv):
     evaluation.main([*argv, f"--out={tmp_path}/e.json"])
     return log(tmp_path, "e.responses")
-
-
-def stored_run(tmp_path, **changes):
-    """A copy of a run of the first release, with these changes to its config.json."""
-    run = shutil.copytree(ROOT / "tests/format1/run", tmp_path / "run")
-    config = json.loads((run / "config.json").read_text())
-    (run / "config.json").write_text(json.dumps(config | changes))
-    return [f"--model={run}/model", "--as_trained"]
-
-
-@pytest.mark.parametrize("stored", [{}, {"text_completions": True}])
-def test_a_reward_gets_the_format_of_its_run_and_a_constant_one_is_named(tmp_path, capsys, stored):
-    (tmp_path / "r.py").write_text(SPY)
-    reward = f"{tmp_path}/r.py:spy"
-    as_text = write_rows(tmp_path / "text.jsonl", [{"prompt": "1 + 1?", "answer": 2}])
-    as_messages = write_rows(tmp_path / "other.jsonl", [{"question": "1 + 1?", "answer": 2}])
-    trained_on = "absent.jsonl" if stored else str(as_text)
-    checksum = fingerprint(load_problems(str(as_text), instruction="", need_answer=False), with_rows=True)
-    run = stored_run(tmp_path, data=trained_on, data_crc32=checksum, instruction="", reward=reward, **stored)
-    assert [row["reward"] for row in scored(tmp_path, *run, f"--data={as_messages}")] == [1] * 4
-    output = capsys.readouterr().out
-    assert "spy was constant, 1 for all 4 answers to other" in output
-    assert ("may include problems that the run trained on" in output) == bool(stored)
-    evaluation.main([f"--rescore={tmp_path}/e.responses.jsonl", f"--reward={reward}"])
-    assert log(tmp_path, "e.rescored.responses") == log(tmp_path, "e.responses")
-
-
-def test_an_older_run_is_scored_on_a_file_that_is_now_refused(tmp_path):
-    rows = [{"question": f"{n} * 7?", "answer": 2, "choices": ["7", "8"]} for n in range(8)]
-    path = str(write_rows(tmp_path / "a.jsonl", rows))
-    checksums = dict.fromkeys(["data_crc32", "eval_data_crc32"], 800734111)  # as the first release computed it
-    run = stored_run(tmp_path, data=path, eval_data=path, reward="", eval_samples=1, **checksums)
-    assert [row["gold"] for row in scored(tmp_path, *run)] == ["2"] * 8
-    with pytest.raises(SystemExit, match="may be an index"):
-        scored(tmp_path, *run, f"--data={path}")
-
-
-def test_a_run_is_scored_on_the_commit_that_it_read(tmp_path, hub):  # noqa: F811
-    first = hub.commit("me/sums", {"a.csv": b"question,answer\nHow many?,1\n"}, "dataset")
-    hub.commit("me/sums", {"a.csv": b"question,answer\nHow many?,2\n"}, "dataset")
-    record = {"commits": {"me/sums": first}}
-    model, as_trained = stored_run(tmp_path, eval_data="hf://me/sums/a.csv", reward="", data_record=record)
-    assert scored(tmp_path, model, as_trained)[0]["gold"] == "1"
-    assert scored(tmp_path, model, "--data=hf://me/sums/a.csv", "--max_new_tokens=2")[0]["gold"] == "2"
-
-
-def test_a_forks_sampler_can_read_a_flag_of_train_py(tiny, tmp_path, monkeypatch):
-    seen = []
-    plain, defaults = evaluation.sampling_from, evaluation.train_defaults()
-    monkeypatch.setattr(evaluation, "train_defaults", lambda: defaults | {"waits": 1})
-    monkeypatch.setattr(evaluation, "sampling_from", lambda *args: seen.append(args[1]) or plain(*args))
-    argv = ["--data=arithmetic", "--limit=1", "--max_new_tokens=2", "--reward="]
-    scored(tmp_path, f"--model={tiny}", *argv)
-    scored(tmp_path, *stored_run(tmp_path, waits=3), *argv)
-    assert [(settings.waits, settings.max_new_tokens) for settings in seen] == [(1, 2), (3, 2)]
 
 
 def test_a_signal_while_a_set_is_graded_saves_it_and_starts_no_other(tiny, tmp_path, monkeypatch):
@@ -171,7 +104,7 @@ def test_a_signal_while_a_set_is_graded_saves_it_and_starts_no_other(tiny, tmp_p
 
 
 def test_keep_stop_shows_a_reward_the_stop_string(tiny, tmp_path):
-    (tmp_path / "r.py").write_text(SPY)
+    (tmp_path / "r.py").write_text(ENDS_WITH_E)
     argv = [f"--model={tiny}", "--limit=8", "--stop=e", "--temperature=5", "--max_new_tokens=60"]
     argv.append(f"--reward={tmp_path}/r.py:ends_with_e")
     hidden = scored(tmp_path, *argv)
@@ -235,31 +168,6 @@ def test_two_evaluations_at_once_lose_nothing(tmp_path):
     assert (log(tmp_path, "e.1.responses"), log(tmp_path, "e.responses")) == ([{"model": 0}], [{"model": 1}])
 
 
-def test_as_trained_gives_trainings_scores_and_those_of_the_trained_problems_apart(tiny, tmp_path, capsys):
-    rows = [{"question": f"What is {n} squared?", "answer": n * n} for n in range(9)]
-    data = write_rows(tmp_path / "train.jsonl", rows[:4])
-    own = write_rows(tmp_path / "own.jsonl", rows[7:])
-    twins = [row | {"question": row["question"].upper()} for row in rows[2:7]]
-    later = write_rows(tmp_path / "later.jsonl", twins)
-    out = tmp_path / "out"
-    train.main(flags(tiny, out, data=data, eval_data=own, eval_every=2, eval_at_start=False, save_every=1))
-
-    records = scored(tmp_path, f"--model={out}/model", "--as_trained")
-    scores = json.loads((tmp_path / "e.json").read_text())["own"]
-    logged = {key.removeprefix("eval/own/"): value for key, value in log(out)[-1].items() if key.startswith("eval/")}
-    assert scores.items() >= logged.items() and "grader" in logged and "trained_on" not in scores
-    assert [row["response"] for row in log(out, "last_eval.responses")] == [row["response"] for row in records]
-
-    records = scored(tmp_path, f"--model={out}/checkpoints/step-000001", "--as_trained", f"--data={later}")
-    scores = json.loads((tmp_path / "e.json").read_text())["later"]
-    assert (scores["step"], scores["problems"]) == (1, 5) and "  not trained on " in capsys.readouterr().out
-    for part, own_records in (("trained_on", records[:8]), ("not_trained_on", records[8:])):
-        assert scores[part]["problems"] == len(own_records) / 4
-        assert scores[part]["pass@1"] == pytest.approx(fmean(row["correct"] for row in own_records))
-    evaluation.main([f"--rescore={tmp_path}/e.responses.jsonl", f"--reward={ROOT}/tests/rewards.py:coin"])
-    assert json.loads((tmp_path / "e.rescored.json").read_text())["later"] == scores
-
-
 def test_rescoring_keeps_strict_and_each_out_has_its_own_responses(tmp_path, capsys):
     record = dict(data="d", problem=0, question="?", gold="4", response="2 + 2 = 4", tokens=5, finished=True)
     (tmp_path / "r.jsonl").write_text(json.dumps(record | {"settings": {"strict": False, "reward": "a.py:f"}}))
@@ -267,3 +175,22 @@ def test_rescoring_keeps_strict_and_each_out_has_its_own_responses(tmp_path, cap
     evaluation.main([f"--rescore={tmp_path}/r.jsonl", f"--out={tmp_path}/lr0.2", "--strict=true"])
     assert [log(tmp_path, f"lr0.{n}.responses")[0]["correct"] for n in (1, 2)] == [True, False]
     assert "--reward='a.py:f'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name", ["model/model.safetensors", "metrics.jsonl", "config.json", "summary.json", "r.py", "x.json"]
+)
+def test_eval_replaces_only_its_own_files(tiny, out, name):
+    (out / "r.py").write_text("def f(a, b): return 1")
+    (out / "x.responses.jsonl").write_text('{"mine": 1}\n')
+    before = contents(out)
+    with pytest.raises(SystemExit, match="did not write"):
+        evaluation.main([f"--model={tiny}", "--limit=1", f"--out={out / name}"])
+    assert contents(out) == before
+
+
+def test_rescoring_reads_false_as_text(tmp_path):
+    row = dict(data="d", problem=0, question="q", gold="1", response=r"\boxed{1}", tokens=3)
+    (tmp_path / "r.jsonl").write_text("".join(json.dumps(row | {"finished": x}) + "\n" for x in ("false", "True", 0)))
+    evaluation.main([f"--rescore={tmp_path}/r.jsonl"])
+    assert [row["correct"] for row in log(tmp_path, "r.rescored.responses")] == [False, True, False]

@@ -4,6 +4,7 @@ from statistics import fmean, pstdev
 
 import pytest
 import torch
+from scripts import run_script
 from tiny import CPU, END, ROOT, figures, flags, graded, log, oracle, oracle_logp, relative_error, saved, settings
 
 import eval as evaluation
@@ -157,3 +158,19 @@ def test_evaluation_takes_its_turns_through_the_same_function(tiny, tmp_path, mo
     evaluation.main([f"--model={tiny}", "--limit=3", f"--out={tmp_path}/eval.json"])
     with_results = [row for row in log(tmp_path, "eval.responses") if " error\n" in row["response"]]
     assert with_results and all(row["tokens"] <= len(row["ids"]) - 7 for row in with_results)
+
+
+def test_the_calculators_run_is_scored_again_under_its_own_script_and_not_without(tiny, tmp_path, monkeypatch):
+    """A random model writes no call, so in this copy of the script any of 26 letters ends one."""
+    monkeypatch.chdir(tmp_path)
+    source = (ROOT / "examples/calculator.py").read_text()
+    script = tmp_path / "calculator.py"
+    script.write_text(source.replace('CALL_ENDS = [">>"]', 'CALL_ENDS = list("abcdefghijklmnopqrstuvwxyz")'))
+    run_script(script, *flags(tiny, "run", max_steps=1, max_new_tokens=30, eval_every=1, eval_at_start=False))
+    with pytest.raises(SystemExit, match="differs in rollout.respond, script/calculator.py"):
+        evaluation.main(["--model=run/model", "--as_trained"])
+
+    run_script(script, "eval", "--model=run/model", "--as_trained")
+    again = [(row["response"], row["correct"]) for row in log(".", "eval.responses")]
+    assert again == [(row["response"], row["correct"]) for row in log("run", "last_eval.responses")]
+    assert any(" error\n" in response for response, _ in again)

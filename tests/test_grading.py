@@ -1,4 +1,4 @@
-"""Rewards as researchers write them: verdicts, sums of functions, and failures."""
+"""Rewards as researchers write them: sums of functions, and failures. test_verdict.py has who says what is right."""
 
 import json
 import os
@@ -6,15 +6,14 @@ import signal
 
 import pytest
 from mock_hub import hub  # noqa: F401
-from tiny import ROOT, flags, log, run, weights
+from tiny import ROOT, flags, grader_for, log, run, weights
 
 import eval as evaluation
 import train
-from engine.chat import Problem, Prompt
+from engine.chat import Chat, Problem, Prompt
 from harness import custom_rewards as reward_calls
 from harness import signals
 from harness.custom_rewards import RewardError
-from harness.grading import Grader
 from rollout import Answer, Group
 
 REWARDS = """
@@ -39,15 +38,8 @@ def sometimes(prompts, completions, level, **kwargs):
     return [None if n == 1 else n + coin(c[0]["content"]) + len(p[-1]["content"]) for p, c, n in rows]
 def plain(prompts, completions, **kwargs): return [len(p + c) for p, c in zip(prompts, completions)]
 def boxed(response, problem): return "boxed" in response
-def tagged(completions, **kwargs): return [1.0 for _ in completions]
-class Tidy:
-    def __call__(self, response, _): return 1
-tidy = Tidy()
 def mentions(response, problem): return problem.answer in response
-def by_column(completions, answer, **_): return [a in c[0]["content"] for c, a in zip(completions, answer)]
-def by_keyword(completions, **kwargs): return by_column(completions, **kwargs)
-def skips(completions, answer, **_): return [None for _ in answer]
-def explicit(response, problem): return {"reward": 0, "right": mentions(response, problem)}
+def is_text(completions, **_): return [isinstance(c, str) and "<|" not in c for c in completions]
 def short(completions, **kwargs): return [1]
 
 def fragile(completions, trainer_state, **kwargs):
@@ -88,7 +80,7 @@ def file(tmp_path):
 def graded(grader, texts, **row):
     """Each text's reward, or None, and its verdict in training."""
     answers = [Answer([], tokens=list(text.encode()), text=text, plain_text=text) for text in texts]
-    grader = Grader(grader) if isinstance(grader, str) else grader
+    grader = grader_for(grader) if isinstance(grader, str) else grader
     grader.grade([Group(Prompt(Problem("q?", "7", row), [], 0, 0), answers)])
     return [answer.reward if answer.rewarded else None for answer in answers], [answer.right for answer in answers]
 
@@ -105,12 +97,6 @@ def test_the_verdict_sets_the_sides_and_the_score(tiny, tmp_path, file, capsys):
     assert "rewards vary, but no group is mixed" in capsys.readouterr().out
 
 
-def test_in_training_the_verifier_gives_the_verdict_and_else_the_first_function(file):
-    texts = [r"\boxed{7}", r"\boxed{88}"]
-    assert graded(f"{file}:length*0.1,verifier*2", texts) == (pytest.approx([2.9, 1.0]), [True, False])
-    assert graded(f"{file}:boxed,{file}:mentions", texts) == ([2, 1], [True, True])
-
-
 def test_text_prompts_and_answers_that_nothing_applies_to(file, capsys):
     assert graded(f"{file}:awaits", ["a", "bb"])[0] == [1, 2]
     assert graded(f"{file}:odd", ["a", "bb", "c", "dddd"]) == ([None, 2, None, 4], [False, True] * 2)
@@ -122,51 +108,10 @@ def test_text_prompts_and_answers_that_nothing_applies_to(file, capsys):
             graded(f"{file}:{name}", ["a", "bb"])
 
 
-# Right; wrong but boxed; truncated after the right box; and the gold with no mark.
-RESPONSES = [(r"\boxed{7}", True), (r"\boxed{8}", True), (r"\boxed{7} or", False), ("7 maybe", True)]
-VERDICTS = {"verifier": [1, 0, 0, 0], "boxed": [1, 1, 1, 0], "skips": [0, 0, 0, 0]}
-MENTIONS = [1, 0, 1, 1]
-
-
-@pytest.mark.parametrize(
-    "name, gold, functions, scored_by, expected",
-    [
-        *[
-            (name, "7", "boxed", "", "verifier")
-            for name in ("math500", "amc23", "aime24", "aime25@v2", "gsm8k", "dapo")
-        ],
-        ("math500", "7", "boxed mentions", "", "verifier"),
-        ("math500", "7", "skips", "", "verifier"),
-        ("math500", "7", "boxed explicit", "", "explicit"),
-        ("math500", "7", "boxed mentions", "mentions", "mentions"),
-        ("math500", "7", "verifier boxed", "boxed", "boxed"),
-        ("mine", "7", "boxed verifier", "", "verifier"),
-        ("mine", "7", "boxed mentions", "", "mentions"),
-        ("mine", "7", "mentions boxed", "", "mentions"),
-        ("mine", "7", "tagged tidy by_column", "", "by_column"),
-        ("mine", "7", "tagged by_keyword", "", "by_keyword"),
-        ("mine", "7", "skips boxed", "", "skips"),
-        ("mine", "7", "skips boxed mentions", "", "mentions"),
-        ("mine", "7", "boxed length", "", "verifier"),
-        ("mine", "7", "boxed", "", "boxed"),
-        ("mine", "", "boxed length", "", "boxed"),
-    ],
-)
-def test_whose_verdict_a_score_counts(tmp_path, file, capsys, name, gold, functions, scored_by, expected):
-    def spelled(function):
-        return function if function == "verifier" else f"{file}:{function}"
-
-    problem = dict(data=name, problem=0, question="q?", gold=gold, tokens=3)
-    rows = [problem | dict(response=text, finished=finished) for text, finished in RESPONSES]
-    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    choice = [f"--scored_by={scored_by}"] if scored_by else []
-    evaluation.main([f"--rescore={tmp_path}/a.jsonl", f"--reward={','.join(map(spelled, functions.split()))}", *choice])
-    records = log(tmp_path, "a.rescored.responses")
-    assert [record["correct"] for record in records] == VERDICTS.get(expected, MENTIONS)
-    scores = json.loads((tmp_path / "a.rescored.json").read_text())[name]
-    assert {record["grader"] for record in records} == {scores["grader"]} == {spelled(expected)}
-    output = capsys.readouterr().out
-    assert f"  {spelled(expected)}\n" in output and ("count as wrong" in output) == (expected == "skips")
+def test_the_reward_is_the_weighted_sum(file):
+    texts = [r"\boxed{7}", r"\boxed{88}"]
+    assert graded(f"{file}:length*0.1,verifier*2", texts) == (pytest.approx([2.9, 1.0]), [True, False])
+    assert graded(grader_for(f"{file}:boxed,{file}:mentions", scored_by="boxed"), texts) == ([2, 1], [True, True])
 
 
 def test_training_and_eval_give_each_set_its_grader(tiny, tmp_path, file, capsys, hub):  # noqa: F811
@@ -187,7 +132,7 @@ def test_training_and_eval_give_each_set_its_grader(tiny, tmp_path, file, capsys
         ([], ["verifier", "verifier", shaped]),
         ([f"--data={tmp_path}/a/mine.csv,arithmetic"], ["verifier", shaped]),
         ([f"--data={tmp_path}/b/mine.csv,aime25"], [shaped, "verifier"]),
-        (["--scored_by=shaped"], [shaped, "verifier", shaped]),
+        (["--scored_by=shaped"], ["verifier", "verifier", shaped]),
     ):
         evaluation.main(
             [f"--model={tmp_path}/out/model", "--as_trained", "--limit=1", f"--out={tmp_path}/e.json", *words]
@@ -227,7 +172,7 @@ def test_a_failing_reward_is_named_and_loses_no_step(tiny, tmp_path, file, monke
 
 
 def test_no_reward_starts_once_the_run_must_stop(file):
-    grader = Grader(f"{file}:forgot")
+    grader = grader_for(f"{file}:forgot")
     grader._functions[0] = grader._functions[0]._replace(call=lambda *_: pytest.fail("the reward was called"))
     with pytest.raises(SystemExit, match="143"), signals.stop_requests():
         signal.raise_signal(signal.SIGTERM)
@@ -280,6 +225,22 @@ def test_the_countdown_example(tiny, tmp_path, monkeypatch):
     )
     assert {"reward/correct", "reward/tidy", "eval/validation/pass@1"} <= log(tmp_path / "out")[-1].keys()
     assert log(tmp_path / "out")[-1]["eval/validation/grader"] == "examples/countdown.py:correct"
-    spec = json.loads((tmp_path / "out/config.json").read_text())["reward"]
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    grader = grader_for(config["reward"], scored_by=config["scored_by"])
     texts = ["6 * 3 = 18", "It is 3*6.", "6 + 3 = 18", "9 * 2 = 18", "6 * 3 + 1", "18"]
-    assert graded(spec, texts, numbers=[6, 3], target=18) == ([1.2, 1, 0.2, 0.2, 0, 0], [True] * 2 + [False] * 4)
+    assert graded(grader, texts, numbers=[6, 3], target=18) == ([1.2, 1, 0.2, 0.2, 0, 0], [True] * 2 + [False] * 4)
+
+
+def test_every_set_gets_the_training_datas_format_and_no_special_token(tiny, tmp_path, file, monkeypatch):
+    (tmp_path / "text.csv").write_text("prompt,answer\n1+1?,2\n2+2?,4\n")
+    decode = Chat.decode  # every answer gets a special token
+    monkeypatch.setattr(Chat, "decode", lambda chat, ids, *rest: decode(chat, chat.encode("<|bos|>") + ids, *rest))
+    sets = dict(data=tmp_path / "text.csv", eval_data="arithmetic", eval_every=1, max_steps=1)
+    train.main(flags(tiny, tmp_path / "out", reward=f"{file}:is_text", **sets))
+    first, last = log(tmp_path / "out")
+    assert first["eval/arithmetic/pass@1"] == last["eval/arithmetic/pass@1"] == last["reward"] == 1
+
+    evaluation.main([f"--model={tmp_path}/out/model", "--as_trained", f"--out={tmp_path}/e.json"])
+    evaluation.main([f"--rescore={tmp_path}/e.responses.jsonl", f"--reward={file}:is_text"])
+    for name in ("e.responses", "e.rescored.responses"):
+        assert {(record["reward"], record["response"][:7]) for record in log(tmp_path, name)} == {(1, "<|bos|>")}

@@ -1,6 +1,7 @@
 """The root's files, the four folders, and the direction of imports."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 
 from tiny import ROOT
@@ -50,3 +51,10 @@ def test_imports_point_down_and_take_no_private_name():
 def test_imports_form_no_cycle():
     graph = {module: {other for other, _ in imported(path)} for module, path in MODULES.items()}
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_no_test_file_imports_another():
+    """The text is searched, so that an import in a script that a test writes counts too."""
+    imports_a_test = re.compile(r"\b(?:from|import) (?:tests\.|tests import )?test_\w+")
+    files = [*ROOT.glob("tests/*.py"), *ROOT.glob("bench/*.py")]
+    assert [(path.name, found) for path in files for found in imports_a_test.findall(path.read_text())] == []

@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from tiny import ROOT, flags, launcher, log
 
-from harness.code import checksums, program_code
+import train
+from harness.code import training_code
 
 SHIPPED = ["*.py", "config/*.py", "data/*.py", "engine/*.py", "engine/*.c", "harness/*.py", "pretrained/*.py"]
 NAMES = ["data", "metrics", "model", "reward", "train", "engine", "harness"]
@@ -87,7 +88,8 @@ def test_ranks_and_their_workers_import_the_users_own_modules(site, as_user, tin
     as_user(*launcher(2), "-m", "bicc_rcc", "train", "config/arithmetic.py", *argv)
     assert 0 < log(tmp_path / "out")[0]["reward"] < 1
     code = json.loads((tmp_path / "out/config.json").read_text())["code"]
-    assert {name: crc for name, crc in code.items() if not name.startswith("reward/")} == checksums(program_code())
+    in_the_checkout = training_code([], vars(train)).checksums
+    assert {name: crc for name, crc in code.items() if not name.startswith("reward/")} == in_the_checkout
     assert {f"reward/{name}.py" for name in NAMES} < code.keys()
     evaluate = ["eval", "--model=out/model", "--limit=3"]
     as_user(sys.executable, "-c", IMPORT_ALL, ROOT / "examples/trl_bicc.py", *evaluate)

@@ -193,13 +193,6 @@ def test_flipped_signs_advise_only_a_delta_that_is_not_set(tiny, tmp_path, capsy
     assert ("--rcc_delta=mean" in warning) == (delta != "mean")
 
 
-def test_a_run_stored_without_the_new_settings_keeps_its_meaning(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format1", tmp_path / "f"))
-    for name, value in dict(minibatches=2, context_place="after_prompt", rcc_cov="step", dual_clip_always=True).items():
-        with pytest.raises(SystemExit, match=f"--{name} was"):
-            train.main(["settings.py", "--max_steps=3", f"--{name}={value}"])
-
-
 def test_the_papers_tables_stack_its_method_and_steps():
     method = configurator.read_preset("paper")
     assert not method.keys() & {"model", "data", "lr", "max_steps", "prompts_per_step", "out_dir"}

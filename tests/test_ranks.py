@@ -7,10 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from tiny import ROOT, figures, flags, log, relative_error, run, saved, weights, write_model
+from tiny import CPU, ROOT, figures, flags, log, relative_error, run, saved, weights, write_model
 
 import eval as evaluation
 import train
+from harness.checkpoint import load_state
 
 REWARDS = f"{ROOT}/tests/rewards.py"
 ONE_STEP = dict(max_steps=1, grad_clip=0, prompts_per_step=5, sample_groups=5, micro_batch_tokens=200)
@@ -65,6 +66,14 @@ def assert_same_run(actual, expected):
 @pytest.mark.parametrize("name", CASES)
 def test_same_samples_metrics_and_gradient(runs, name):
     assert_same_run(runs / "3" / name, runs / "1" / name)
+
+
+@pytest.mark.parametrize("name", ["grpo", "dapo"])
+def test_last_rewards_follow_the_steps_prompts_on_any_number_of_ranks(runs, name):
+    one, three = (load_state(runs / ranks / name / "checkpoints/step-000001", CPU)["last_rewards"] for ranks in "13")
+    logged = [[answer["reward"] for answer in group["answers"]] for group in log(runs / "1" / name, "samples")]
+    assert [rewards for _, rewards in one] == logged
+    assert three == one
 
 
 def test_dapo_replaced_groups(runs):

@@ -7,14 +7,14 @@ import sys
 from unittest.mock import Mock
 
 import pytest
-from tiny import BOS, END, START, flags, run, write_model
+from tiny import BOS, END, START, flags, grader_for, run, write_model
 
 from configurator import InputError
 from data import load_problems
 from engine.chat import Chat, Problem, Prompt
 from harness import custom_rewards as reward_calls
 from harness.custom_rewards import RewardError
-from harness.grading import Grader, decode_answers, has_text_prompts
+from harness.grading import decode_answers, has_text_prompts
 from rollout import Answer, Group
 
 RECORDED = """
@@ -53,10 +53,10 @@ def rewards(grader, *texts, row=None):
 def grader_of(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def make(source, *names, file="mine.py"):
+    def make(source, *names, file="mine.py", scored_by=""):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).write_text(source)
-        return Grader(",".join(f"{tmp_path / file}:{name}" for name in names or ["f"]))
+        return grader_for(",".join(f"{tmp_path / file}:{name}" for name in names or ["f"]), scored_by=scored_by)
 
     return make
 
@@ -71,7 +71,7 @@ def test_trls_trainer_and_ours_give_the_same_arguments_and_rewards(tmp_path, gra
     if chat_data:
         for row in rows:
             row["prompt"] = [{"role": "system", "content": "Add."}, {"role": "user", "content": row["prompt"]}]
-    grader = grader_of(RECORDED, "record*0.5", "level*-2", "tokens")
+    grader = grader_of(RECORDED, "record*0.5", "level*-2", "tokens", scored_by="record")
     module = sys.modules[grader._functions[0].call.__module__]
 
     sizes = dict(num_generations=8, per_device_train_batch_size=16, max_completion_length=40, max_steps=1)
@@ -143,7 +143,7 @@ async def f(response, problem):
 async def g(completions, **_): return [await f("0", None)] * len(completions)
 async def fails(response, problem): return 1 / int(response) + await asyncio.sleep(60)
 """
-    assert graded(grader_of(source, "f", "g"), *"321")[0].parts["most"] == 4
+    assert graded(grader_of(source, "f", "g", scored_by="f"), *"321")[0].parts["most"] == 4
     monkeypatch.setattr(reward_calls, "_CONCURRENT_CALLS", 3)
     scores = graded(grader_of(source), *"9182736")
     assert [s.reward for s in scores] == [9, 1, 8, 2, 7, 3, 6] and max(s.parts["most"] for s in scores) == 3
@@ -230,18 +230,18 @@ def test_a_reward_imports_from_its_package(grader_of, tmp_path, package, is_mark
     grader = grader_of(source, file=f"{package}/math/rewards.py")
     assert rewards(grader, "") == [2]
     if package == "my_rewards":
-        by_name = Grader("my_rewards.math.rewards:f")
+        by_name = grader_for("my_rewards.math.rewards:f")
         assert by_name._functions[0].call is grader._functions[0].call and by_name.files == grader.files
 
 
 def test_a_reward_from_an_installed_package():
-    assert rewards(Grader("trl.rewards:think_format_reward"), "<think>\na\n</think>b", "b") == [1, 0]
+    assert rewards(grader_for("trl.rewards:think_format_reward"), "<think>\na\n</think>b", "b") == [1, 0]
 
 
 @pytest.mark.parametrize("source, message", [("absent.rewards", "No module named 'absent'"), ("a.py", "No such file")])
 def test_a_reward_that_is_not_there_is_named_in_one_line(grader_of, source, message):
     with pytest.raises(InputError, match=f"^--reward: importing {source} failed: .*{message}.*$"):
-        Grader(f"{source}:f")
+        grader_for(f"{source}:f")
 
 
 def test_in_a_checkout_a_reward_gets_the_files_beside_it(grader_of, tmp_path):

@@ -24,8 +24,9 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 TRAIN_UNTIL_A_SIGNAL = """
 import os, signal, sys, train
+from harness.loop import Loop
 
-def save(loop, step, plain_save=train.Loop.save):
+def save(loop, step, plain_save=Loop.save):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
@@ -35,7 +36,7 @@ def save(loop, step, plain_save=train.Loop.save):
     print("to a terminal that is gone", file=sys.stderr, flush=True)
     plain_save(loop, step)
 
-train.Loop.save = save
+Loop.save = save
 train.main()
 """
 AN_ENDLESS_STEP = """

@@ -5,7 +5,7 @@ from statistics import fmean, pstdev
 
 import pytest
 import torch
-from tiny import ROOT, flags, log, oracle, run, saved, write_model
+from tiny import ROOT, flags, grader_for, log, oracle, run, saved, write_model
 
 import configurator
 import rollout
@@ -13,7 +13,6 @@ import train
 import update
 from bicc import OPENING
 from engine.chat import Problem, Prompt
-from harness.grading import Grader
 from rollout import Answer, Group
 
 REWARDS = f"{ROOT}/tests/rewards.py"
@@ -88,7 +87,7 @@ def test_faults_in_the_data_are_reported(tiny, tmp_path, capsys):
 
 def reward_of(spec, text, problem, truncated=False):
     answer = Answer([], text=text, plain_text=text, truncated=truncated)
-    Grader(spec).grade([Group(Prompt(problem, [], 0, 0), [answer])])
+    grader_for(spec).grade([Group(Prompt(problem, [], 0, 0), [answer])])
     return answer.reward
 
 

@@ -27,7 +27,7 @@ from engine import transformers_model
 from engine.logprobs import MAX_LOGITS
 from engine.passes import accumulate_gradient, log_probs
 from engine.transformers_model import CachedBatch, TransformersModel
-from harness.origin import Origin
+from harness.origin import find_origin
 from model import Decoder
 from pretrained import find_model, load_model
 from pretrained.decoder import hub_tensors
@@ -290,7 +290,7 @@ def test_each_listed_family_dry_runs_trains_resumes_exports_and_evaluates(source
     unchanged = {name for name in before if torch.equal(before[name], after[name]) and "layer_scalar" not in name}
     assert before.keys() == after.keys() and unchanged == frozen
     assert describe_config(whole / "model") == describe_config(source(family))
-    trained = Origin(f"{whole}/checkpoints/step-000002").load(CPU)(PROMPTS[2:], PROMPTS[:1])[0]
+    trained = find_origin(f"{whole}/checkpoints/step-000002").load(CPU)(PROMPTS[2:], PROMPTS[:1])[0]
     assert torch.allclose(oracle_logp(own_class(whole / "model"), *PROMPTS[::-2]), trained, atol=1e-4)
 
     scores = tmp_path / "scores"

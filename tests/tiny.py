@@ -33,6 +33,9 @@ SIZES = dict(
     eos_token_id=END,
     pad_token_id=END,
 )
+STORED = ROOT / "tests/stored"
+# The flags of the fixture `finished`.
+BEST = dict(validation=12, eval_every=1, eval_data="", max_steps=5, save_every=1, keep_checkpoints=9, lr=0.01)
 
 
 def write_tokenizer(folder, template=TEMPLATE, adds_bos=False):
@@ -101,6 +104,28 @@ def flags(model, out_dir, **changes):
     return [f"--{name}={value}" for name, value in (settings | changes).items()]
 
 
+def train_in_project(**changes):
+    """Train the model of the fixture `project`, whose answers the verifier can grade. Returns the run's config."""
+    import train
+
+    argv = project_flags(**changes)
+    train.main(argv)
+    return config_of(changes.get("out_dir", "out"))
+
+
+def project_flags(**changes):
+    small = dict(data="plain.jsonl", reward="", max_steps=1, max_new_tokens=6, sample_groups=4)
+    return flags(**dict(model="model", out_dir="out") | small | changes)
+
+
+def evaluated(*argv):
+    """The scores that eval.py writes, as e.json in the working folder."""
+    import eval as evaluation
+
+    evaluation.main([*argv, "--out=e.json"])
+    return json.loads(Path("e.json").read_text())
+
+
 def settings(**changes):
     """train.py's settings, as update.py gets them."""
     import configurator
@@ -121,6 +146,12 @@ def graded(prompt, answers, logps, rewards):
     return group
 
 
+def grader_for(reward, **changes):
+    from harness.grading import load_grader
+
+    return load_grader(settings(reward=reward, **changes))
+
+
 def launcher(ranks):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
     return [sys.executable, *(torchrun if ranks > 1 else [])]
@@ -136,6 +167,19 @@ def run(*args, ranks=1, check=True, **options):
 def log(out_dir, name="metrics"):
     rows = map(json.loads, (Path(out_dir) / f"{name}.jsonl").read_text().splitlines())
     return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
+
+
+def config_of(out_dir):
+    return json.loads((Path(out_dir) / "config.json").read_text())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def figures(out_dir):

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 from mock_hub import hub  # noqa: F401
-from test_checkpoint import contents
 from test_pretrained import PHI
-from tiny import CPU, flags, log, settings, write_model
+from tiny import contents, flags, log, settings, write_model
 
 import train
-from harness.dry_run import memory_plan
-from harness.estimate import Plan
+from engine.ranks import Ranks
+from harness.estimate import Plan, plan_for
+from harness.origin import find_origin
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_a_dry_run_says_what_to_ask_a_scheduler_for(no_weights, data, tmp_path, 
 def test_the_estimate_is_for_the_window_and_the_layers_that_the_runs_length_chooses(tmp_path):
     def plan(name, **fields):
         folder = write_model(tmp_path / name, **fields)
-        return memory_plan(settings(max_new_tokens=100), folder, CPU, 1, 20)
+        return plan_for(settings(max_new_tokens=100), find_origin(str(folder)), Ranks(), 20)
 
     assert plan("longrope", **PHI).config.window >= 120
     assert plan("sliding", model_type="phi3", sliding_window=50).rough

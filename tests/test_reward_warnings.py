@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from tiny import flags, log
+from tiny import flags, grader_for, log
 
 import eval as evaluation
 import train
-from engine.chat import Chat, Problem, Prompt
-from harness.grading import Grader, warn_of_constants
+from engine.chat import Problem, Prompt
+from harness.grading import warn_of_constants
 from rollout import Answer, Group
 
 REWARDS = """
@@ -21,7 +21,6 @@ def never(completions, **_): return [None] * len(completions)
 
 def at_3(completions, trainer_state, **_): return [trainer_state.global_step == 2] * len(completions)
 def at_6(completions, trainer_state, **_): return [trainer_state.global_step == 5] * len(completions)
-def is_text(completions, **_): return [isinstance(c, str) and "<|" not in c for c in completions]
 def stopped(response, problem): return response.endswith(tuple("aeiouAEIOU0123456789"))
 """
 
@@ -32,10 +31,10 @@ def file(tmp_path):
     return tmp_path / "r.py"
 
 
-def said_by_ranks(spec, texts_of_ranks):
+def said_by_ranks(spec, texts_of_ranks, scored_by=""):
     """What each rank says, with a thread for each."""
     barrier, slots = threading.Barrier(len(texts_of_ranks), timeout=30), [None] * len(texts_of_ranks)
-    graders = [Grader(spec) for _ in texts_of_ranks]
+    graders = [grader_for(spec, scored_by=scored_by) for _ in texts_of_ranks]
 
     def one_rank(rank):
         def gather(value):
@@ -58,7 +57,7 @@ def said_by_ranks(spec, texts_of_ranks):
 
 
 def test_a_function_or_part_is_constant_only_if_it_is_so_over_all_ranks(file):
-    said = said_by_ranks(f"{file}:size,{file}:upper,{file}:never", [["A", "B"], [], ["CC"]])
+    said = said_by_ranks(f"{file}:size,{file}:upper,{file}:never", [["A", "B"], [], ["CC"]], scored_by="size")
     assert [warning.removeprefix("warning: --reward: ").partition(". ")[0] for warning in said] == [
         "never was constant, None for all 3 answers to amc",
         "size['tagged'] was constant, 0 for all 3 answers to amc",
@@ -68,7 +67,8 @@ def test_a_function_or_part_is_constant_only_if_it_is_so_over_all_ranks(file):
 
 
 def test_training_warns_once_after_its_first_five_steps(tiny, tmp_path, file, capsys):
-    train.main(flags(tiny, tmp_path / "out", reward=f"{file}:at_3,{file}:at_6", max_steps=6, max_new_tokens=2))
+    rewards = dict(reward=f"{file}:at_3,{file}:at_6", scored_by="at_3")
+    train.main(flags(tiny, tmp_path / "out", **rewards, max_steps=6, max_new_tokens=2))
     (warning,) = (line for line in capsys.readouterr().out.splitlines() if "was constant" in line)
     assert "at_6 was constant, 0 for all 80 answers of the first steps" in warning
 
@@ -83,21 +83,6 @@ def test_the_stop_string_is_hidden_with_a_warning_or_kept(tiny, tmp_path, file, 
     assert "was constant" not in capsys.readouterr().out
     last, again = log(tmp_path / "kept")[-1], json.loads((tmp_path / "e.json").read_text())
     assert last["reward"] > 0 and again["arithmetic"]["pass@1"] == last["eval/arithmetic/pass@1"] > 0
-
-
-def test_every_set_gets_the_training_datas_format_and_no_special_token(tiny, tmp_path, file, monkeypatch):
-    (tmp_path / "text.csv").write_text("prompt,answer\n1+1?,2\n2+2?,4\n")
-    decode = Chat.decode  # every answer gets a special token
-    monkeypatch.setattr(Chat, "decode", lambda chat, ids, *rest: decode(chat, chat.encode("<|bos|>") + ids, *rest))
-    sets = dict(data=tmp_path / "text.csv", eval_data="arithmetic", eval_every=1, max_steps=1)
-    train.main(flags(tiny, tmp_path / "out", reward=f"{file}:is_text", **sets))
-    first, last = log(tmp_path / "out")
-    assert first["eval/arithmetic/pass@1"] == last["eval/arithmetic/pass@1"] == last["reward"] == 1
-
-    evaluation.main([f"--model={tmp_path}/out/model", "--as_trained", f"--out={tmp_path}/e.json"])
-    evaluation.main([f"--rescore={tmp_path}/e.responses.jsonl", f"--reward={file}:is_text"])
-    for name in ("e.responses", "e.rescored.responses"):
-        assert {(record["reward"], record["response"][:7]) for record in log(tmp_path, name)} == {(1, "<|bos|>")}
 
 
 def test_answers_that_an_evaluation_cannot_reward_are_counted(tmp_path, file, capsys):

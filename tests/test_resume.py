@@ -1,6 +1,7 @@
-"""Stored runs go on: after new flags, new readers, new commits on the hub, and from other working folders."""
+"""What a resume compares: the settings, the reward and the model, also after new commits on the hub."""
 
 import json
+import math
 import shutil
 import zlib
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from mock_hub import hub  # noqa: F401
-from tiny import ROOT, flags, log, weights, write_model
+from safetensors.torch import load_file, save_file
+from tiny import BEST, ROOT, flags, log, weights, write_model
 from transformers import AutoTokenizer
 
 import eval as evaluation
@@ -46,9 +48,11 @@ def edited_config(out):
 
 
 def as_released(config):
-    for name in ("model_record", "data_record", "text_completions", "working_dir", "keep_stop", "transformers_layers"):
+    """Take out what the first release did not record."""
+    config["format"] = 1
+    for name in ("model_record", "sets", "text_completions", "working_dir", "keep_stop", "transformers_layers"):
         del config[name]
-    del config["version"], config["code"], config["code_copy"]
+    del config["version"], config["code"], config["scoring_code"], config["code_copy"]
 
 
 def test_a_run_that_lacks_a_setting_had_its_default(tiny, go, tmp_path):
@@ -145,3 +149,60 @@ def test_a_lora_checkpoint_finds_its_base_from_any_folder(tiny, data, tmp_path, 
         project = project.rename(tmp_path / "elsewhere")
     evaluation.main([f"--model={project / out}/checkpoints/step-000001", f"--export={tmp_path}/x/model"])
     assert weights(tmp_path / "x") == weights(project / out)
+
+
+def test_evaluation_may_change_on_resuming_and_the_rate_when_asked(tiny, out):
+    changes = BEST | dict(max_steps=6, eval_samples=3, eval_data="arithmetic-validation", lr=0.002)
+    with pytest.raises(SystemExit, match="--lr was 0.01.*--change_lr"):
+        train.main(flags(tiny, out, **changes))
+    train.main(flags(tiny, out, **changes, change_lr=True))
+    assert (log(out)[-1]["lr"], log(out)[-1]["eval/arithmetic-validation/samples"]) == (0.002, 3)
+    recorded = json.loads((out / "config.json").read_text())["changes"]
+    assert {"after_step": 5, "setting": "lr", "from": 0.01, "to": 0.002} in recorded and len(recorded) == 3
+
+
+def test_the_decay_does_not_jump_when_a_run_is_extended(tiny, tmp_path):
+    for steps in (3, 7):
+        train.main(flags(tiny, tmp_path, max_steps=steps, warmup_steps=2, decay_steps=4, lr=1e-3, max_new_tokens=2))
+    cosine = [0.1 + 0.9 * math.cos(math.pi * k / 8) ** 2 for k in range(5)]
+    assert [1e3 * row["lr"] for row in log(tmp_path)] == pytest.approx([0.5, *cosine, 0.1])
+
+
+def test_a_resume_compares_the_model_and_the_reward_by_content(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = shutil.copytree(tiny, tmp_path / "m")
+    shutil.copy(ROOT / "tests/rewards.py", "c.py")
+    for steps, spec in enumerate(("c.py:coin", "./c.py:coin", f"{ROOT}/tests/rewards.py:coin"), 1):
+        train.main(flags(source, "out", reward=spec, max_steps=steps))
+    with pytest.raises(SystemExit, match="--reward was"):
+        train.main(flags(source, "out", reward="c.py:rare", max_steps=4))
+    for name, old, new in (("chat_template.jinja", "assistant", "bot"), ("config.json", "{", '{"rope_theta": 500,')):
+        text = (source / name).read_text()
+        (source / name).write_text(text.replace(old, new, 1))
+        with pytest.raises(SystemExit, match="config or tokenizer has other contents"):
+            train.main(flags(source, "out", max_steps=4))
+        (source / name).write_text(text)
+
+
+@pytest.mark.parametrize("text", ['{"format": 1}', '{"format": "pt", "run_id": 3}', '["format", "run_id"]', "{"])
+def test_a_foreign_config_is_no_run(tiny, tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(SystemExit, match="not from a run"):
+        train.main(flags(tiny, tmp_path))
+
+
+def test_a_run_that_tied_a_differing_head_goes_on_tied(tiny, go, tmp_path):
+    """Its config.json has no own_head, and its checkpoint no second table."""
+    source = shutil.copytree(tiny, tmp_path / "m")
+    go(1, tiny)
+    tensors = load_file(source / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, source / "model.safetensors")
+    with edited_config(tmp_path / "out") as config:
+        as_released(config)
+        del config["own_head"]
+        config["model_crc32"] = zlib.crc32((source / "model.safetensors").read_bytes())
+    go(2, source)
+    go(3, source)
+    go(3, tiny, "unbroken")
+    assert weights(tmp_path / "out") == weights(tmp_path / "unbroken")
+    assert log(tmp_path / "out") == log(tmp_path / "unbroken")

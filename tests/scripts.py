@@ -1,0 +1,22 @@
+"""Run a user's script in this process, which spares it the import of torch."""
+
+import runpy
+import sys
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import bicc
+import rollout
+import train
+import update
+from model import Model
+
+
+def run_script(path, *argv):
+    """As `python path argv`. What the script replaces in the trainer is put back afterwards."""
+    with ExitStack() as stack:
+        for namespace in (vars(bicc), vars(rollout), vars(train), vars(update), bicc.OBJECTIVES):
+            stack.enter_context(patch.dict(namespace))
+        stack.enter_context(patch.object(Model, "logits", Model.logits))
+        stack.enter_context(patch.object(sys, "argv", [str(path), *argv]))
+        runpy.run_path(str(path), run_name="__main__")
