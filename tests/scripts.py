@@ -1,5 +1,6 @@
 """Run a user's script in this process, which spares it the import of torch."""
 
+import os
 import runpy
 import sys
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ import bicc
 import rollout
 import train
 import update
-from model import Model
+from model import Decoder
 
 
 def run_script(path, *argv):
@@ -17,6 +18,6 @@ def run_script(path, *argv):
     with ExitStack() as stack:
         for namespace in (vars(bicc), vars(rollout), vars(train), vars(update), bicc.OBJECTIVES):
             stack.enter_context(patch.dict(namespace))
-        stack.enter_context(patch.object(Model, "logits", Model.logits))
+        stack.enter_context(patch.object(Decoder, "logits", Decoder.logits))
         stack.enter_context(patch.object(sys, "argv", [str(path), *argv]))
-        runpy.run_path(str(path), run_name="__main__")
+        runpy.run_path(os.path.abspath(path), run_name="__main__")

@@ -134,7 +134,7 @@ def passing_on(plain):
 eval.main(sys.argv[2:]) if sys.argv[1] == "eval" else train.main(sys.argv[1:])
 """
 RESPOND = "rollout.respond = passing_on(rollout.respond)"
-LOGITS = "model.Model.logits = passing_on(model.Model.logits)"
+LOGITS = "model.Decoder.logits = passing_on(model.Decoder.logits)"
 PREPARE = "update.prepare = passing_on(update.prepare)"
 
 
@@ -156,7 +156,7 @@ def test_a_sweep_script_may_gain_a_seed_and_train_py_may_go_on_with_its_runs():
     [
         (RESPOND, "rollout.respond"),
         (PREPARE, "update.prepare"),
-        (LOGITS, "model.Model"),
+        (LOGITS, "model.Decoder"),
         ("train.schedule = lambda step: 1.0", "train.schedule"),
         ("train.extra_loss = lambda logits, tokens: 0 * logits[:, 0]", "train.extra_loss"),
         ("update.prepare = functools.wraps(update.prepare)(passing_on(update.prepare))", "update.prepare"),
@@ -317,7 +317,7 @@ def test_an_edited_reward_is_noticed_however_its_path_is_spelled():
 
 @pytest.mark.parametrize(
     "replacement, files",
-    [(RESPOND, ["rollout.respond", "script/mine.py"]), (LOGITS, ["model.Model", "script/mine.py"])],
+    [(RESPOND, ["rollout.respond", "script/mine.py"]), (LOGITS, ["model.Decoder", "script/mine.py"])],
 )
 def test_the_model_of_a_script_that_samples_is_scored_under_that_script(capsys, replacement, files):
     write_script(replacement)

@@ -2,9 +2,8 @@ import os
 import sys
 
 import pytest
+from kills import survives
 from tiny import ROOT, flags, log, run
-
-from bench.kills import survives
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")

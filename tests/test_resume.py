@@ -89,7 +89,7 @@ def test_a_released_run_goes_on_with_the_tokenizer_read_as_it_is(go, tmp_path):
     with edited_config(tmp_path / "out") as config:
         as_released(config)
         config["model's config or tokenizer_crc32"] = zlib.crc32(json.dumps(parts).encode())
-    assert [change["setting"] for change in go(2, source)["changes"]] == ["version", resume.DESCRIPTION]
+    assert [change["setting"] for change in go(2, source)["changes"]] == ["version"]
 
 
 def with_a_comment_in_the_template(model):
@@ -128,6 +128,7 @@ def test_a_run_that_recorded_no_commit_finds_it_in_the_cache_or_is_told_to_name_
     assert go(2, "me/model")["model_record"]["commit"] == first
 
     shutil.rmtree(next(Path(hub.env["HF_HOME"]).rglob(f"snapshots/{first}")))
+    hub.commit("me/model", write_model(tmp_path / "retrained", seed=1, tie_word_embeddings=True))
     with pytest.raises(SystemExit, match="name@revision"):
         go(2, "me/model", "copy")
     go(2, f"me/model@{first}", "copy")

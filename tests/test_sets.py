@@ -12,10 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from mock_hub import hub  # noqa: F401 (a fixture)
-from tiny import contents, evaluated, flags, log, settings, train_in_project, weights, write_rows
+from tiny import contents, evaluated, log, settings, train_in_project, weights, write_rows
 
-import rollout
-import train
 from data import load_problems
 from data.rows import RowReader
 from harness.sets import new_sets, read_sets, resumed_sets
@@ -155,7 +153,7 @@ def test_a_run_keeps_the_commit_that_it_read(start, hub):
     assert start(began, **options).record() == began.record()
 
 
-def test_a_run_on_dapo_never_samples_a_planted_problem(public_data, tiny, tmp_path, monkeypatch):
+def test_a_run_on_dapo_leaves_out_just_the_planted_problems(public_data, start):
     data = public_data / "benchmarks" / "dapo_math_17k_sample.parquet"
     problems = load_problems(str(data))
     wordings = [
@@ -172,18 +170,9 @@ def test_a_run_on_dapo_never_samples_a_planted_problem(public_data, tiny, tmp_pa
         reword = wordings[n % len(wordings)]
         rows.append({"problem": reword("\n\n".join(paragraphs)), "answer": problem.answer})
 
-    sampled = set()
-    respond = rollout.respond
-
-    def watched(decoder, chat, prompts, *rest):
-        sampled.update(prompt.problem.source for prompt in prompts)
-        return respond(decoder, chat, prompts, *rest)
-
-    monkeypatch.setattr(rollout, "respond", watched)
-    sizes = dict(max_steps=3, prompts_per_step=100, group_size=2, max_new_tokens=1, max_prompt_tokens=4096)
-    sets = dict(data=data, eval_data=write_rows(tmp_path / "test.jsonl", rows), reward="")
-    train.main(flags(tiny, tmp_path / "out", bicc=False, rcc=False, **sizes, **sets))
-    assert sampled == {problem.source for problem in problems if problem not in planted}
+    sets = start(data=str(data), eval_data=write_rows("planted.jsonl", rows))
+    expected = [problem.source for problem in problems if problem not in planted]
+    assert [problem.source for problem in sets.training.problems] == expected
 
 
 # The files in the run's folder, and a resume

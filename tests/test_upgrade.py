@@ -19,7 +19,6 @@ import hashlib
 import json
 import os
 import shutil
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -141,8 +140,8 @@ def test_a_released_checkpoint_gets_the_scores_that_its_run_logged(name, run):
 
 @pytest.mark.parametrize("name", ["a220064-plain", "c63f66b-plain", LEFT_OUT])
 def test_a_dry_run_an_evaluation_and_a_comparison_write_nothing_to_a_released_folder(name, run, monkeypatch, capsys):
-    monkeypatch.setattr(compare.plots, "dashboard", lambda *_: None)
-    monkeypatch.setattr(compare.plots, "curves", lambda *_: None)
+    for slow in ("curves", "draw_curves"):
+        monkeypatch.setattr(compare.plots, slow, lambda *_: None)
     before = contents(run)
     train.main(command(name, "--dry_run"))
     assert "would resume it after step 2" in capsys.readouterr().out
@@ -155,45 +154,32 @@ def test_a_dry_run_an_evaluation_and_a_comparison_write_nothing_to_a_released_fo
 # The upgrade itself
 
 
-class Killed(BaseException):
-    pass
-
-
-def killed_at_write(number, argv, monkeypatch, copy):
-    """Leave in `copy` the folder as a kill would, just before this rename. Returns the file that was to be replaced."""
-    renames = count()
-    replace = os.replace
-
-    def replace_or_die(source, target):
-        if next(renames) == number:
-            shutil.copytree(LEFT_OUT, copy)  # now, since a real kill would run no `finally`
-            raise Killed(Path(target))
-        replace(source, target)
-
-    with monkeypatch.context() as patch, pytest.raises(Killed) as killed:
-        patch.setattr(os, "replace", replace_or_die)
-        train.main(argv)
-    return killed.value.args[0]
-
-
 @pytest.mark.parametrize("name", [LEFT_OUT])
 def test_a_kill_at_any_write_of_an_upgrade_loses_nothing(name, run, monkeypatch):
-    train.main(command(name))
+    """Each write ends in a rename. A copy of the folder from just before that is what a kill would leave."""
+    argv = command(name, "--max_steps=3")
+    left_by_kills = []
+    replace = os.replace
+
+    def copy_and_replace(source, target):
+        if log(run)[-1]["step"] == 2:
+            copy = shutil.copytree(run, f"killed{len(left_by_kills)}")
+            left_by_kills.append((Path(copy), Path(target).parent.name))
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", copy_and_replace)
+        train.main(argv)
     unbroken = run.rename("unbroken")
-    interrupted = []
-    for number in count():
-        shutil.copytree(STORED / name, run)
-        target = killed_at_write(number, command(name), monkeypatch, "killed")
-        shutil.rmtree(run)
-        Path("killed").rename(run)
-        if target.parent.name == "checkpoints":  # the start is over
-            break
-        interrupted.append((target.parent.name, config_of(run)["format"]))
-        train.main(command(name))
+    interrupted = {(written_to, config_of(copy)["format"]) for copy, written_to in left_by_kills}
+    assert interrupted >= {("problems", 1), ("model", 1), (name, 1), (name, 2)}
+
+    for copy, _ in left_by_kills:
+        copy.rename(run)
+        train.main(argv)
         assert weights(run) == weights(unbroken) and log(run) == log(unbroken)
         assert config_of(run) == config_of(unbroken)
         shutil.rmtree(run)
-    assert {("problems", 1), ("model", 1), (name, 1), (name, 2)} <= set(interrupted)
 
 
 @pytest.mark.parametrize("name", [LEFT_OUT])
