@@ -20,7 +20,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rollout
-from bench import pretend
 from bench.footprint import SHAPES
 from bench.rank import Rank, answer_lengths
 from engine import attention, memory
@@ -28,6 +27,7 @@ from engine.logprobs import MAX_LOGITS
 from harness.estimate import RUNTIME_BYTES
 from model import Config
 from pretrained.decoder import parse_config
+from tests import pretend
 
 _LARGE = 2**20  # elements
 

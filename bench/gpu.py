@@ -28,7 +28,6 @@ from torch.nn.parallel import DistributedDataParallel
 import rollout
 import train
 from bench.footprint import SHAPES
-from bench.pretend import pretend_cuda
 from bench.rank import Rank, answer_lengths
 from bench.sampling import seconds
 from engine import cuda_graphs
@@ -44,6 +43,7 @@ from pretrained import load_model
 from pretrained.decoder import hub_tensors, lora_layout, parse_config
 from pretrained.loading import compute_dtype
 from rollout import slot_bytes
+from tests.pretend import pretend_cuda
 from tests.tiny import SIZES, flags, log, oracle, relative_error, run, saved, write_model
 
 _CUDA = torch.cuda.is_available()

@@ -1,6 +1,6 @@
-"""The CUDA branches on the CPU, with real values: for tests and counts. It has no real kernels, and no NCCL.
+"""The CUDA branches on the CPU, with real values: for tests and bench/. It has no real kernels, and no NCCL.
 
-torchrun --nproc_per_node=2 -m bench.pretend train.py --dtype=bfloat16 ...
+torchrun --nproc_per_node=2 -m tests.pretend train.py --dtype=bfloat16 ...
 """
 
 import runpy
