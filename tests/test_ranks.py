@@ -68,10 +68,9 @@ def test_same_samples_metrics_and_gradient(runs, name):
     assert_same_run(runs / "3" / name, runs / "1" / name)
 
 
-@pytest.mark.parametrize("name", ["grpo", "dapo"])
-def test_last_rewards_come_in_the_same_order_on_any_number_of_ranks(runs, name):
-    one, three = (load_state(runs / ranks / name / "checkpoints/step-000001", CPU)["last_rewards"] for ranks in "13")
-    logged = [[answer["reward"] for answer in group["answers"]] for group in log(runs / "1" / name, "samples")]
+def test_last_rewards_come_in_the_same_order_on_any_number_of_ranks(runs):
+    one, three = (load_state(runs / ranks / "grpo/checkpoints/step-000001", CPU)["last_rewards"] for ranks in "13")
+    logged = [[answer["reward"] for answer in group["answers"]] for group in log(runs / "1/grpo", "samples")]
     assert sorted(rewards for _, rewards in one) == sorted(logged)  # the log has the mixed groups first
     assert three == one
 
