@@ -88,7 +88,8 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 def words_only(tokenizer: PreTrainedTokenizerBase, o: list[int]) -> list[int]:
     """The answer without special tokens, which would end the user's turn, and without ids that have no text."""
-    special = tokenizer.added_tokens_decoder
+    added = tokenizer.added_tokens_decoder
+    special = {token for token in added if tokenizer.decode([token]).strip()}  # added white space is text
     return [token for token in o if token not in special and token < len(tokenizer)]
 
 

@@ -10,6 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -23,12 +24,10 @@ Commits = dict[str, str]
 _Rows = Iterator[tuple[int, dict[str, Any]]]
 
 MAX_CHARS = 100_000  # of one prompt or one answer
-HEADER_ADVICE = "A CSV or TSV file needs a header that names its columns, such as question and answer"
 _MAX_MB = {".jsonl": 500, ".ndjson": 500, ".json": 500, ".csv": 500, ".tsv": 500, ".parquet": 2000, ".arrow": 2000}
 _MAX_PARQUET_ROWS = 5_000_000
 _BATCH_ROWS = 256  # of parquet that become Python objects at once
 _HEADER_LINES = 30  # how far down a table's header may be
-_HUB_TIMEOUT_SECONDS = 30
 # A revision holds no slash, unless that is written %2F or the revision is one of the hub's own refs.
 _HUB_FILE = re.compile(r"hf://(?:datasets/)?+(?P<repo>[^/@]+/[^/@]+(?:@(?:refs/(?:convert|pr)/)?+[^/]+)?)/(?P<file>.+)")
 # In a folder: hidden files, and the metadata and caches of the `datasets` library.
@@ -78,15 +77,6 @@ class _WrittenFloat(float):
 _JSON = json.JSONDecoder(parse_float=_WrittenFloat, strict=False)
 
 
-def read_split(
-    spec: str, split: str, header_names: Collection[str], report: Callable[[str], None], commits: Commits
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield (line, row) from one file, or ("file:line", row) from the `split` files of a folder or a glob."""
-    for prefix, file in find_files(spec, split, report).items():
-        for line, row in _read_rows(file, header_names, report, commits):
-            yield f"{prefix}{line}", row
-
-
 def find_files(spec: str, split: str, report: Callable[[str], None]) -> dict[str, str]:
     """The files to read, each under the text that goes before its line numbers."""
     root = os.path.expanduser(spec)
@@ -95,8 +85,10 @@ def find_files(spec: str, split: str, report: Callable[[str], None]) -> dict[str
         return {"": spec}
     while not os.path.isdir(root or "."):  # up to the folder that a glob starts in
         root = os.path.dirname(root)
-    names = _choose_files(spec, _data_files(matches, root), split, report)
-    return {f"{name}:": os.path.join(root, name) for name in names}
+    paths = [path for match in map(Path, matches) for path in (match, *match.rglob("*"))]
+    names = {path.relative_to(root).as_posix() for path in paths if path.is_file()}
+    names = {name for name in names if _format(name) in _MAX_MB and not _NOT_ROWS.search(name)}
+    return {f"{name}:": os.path.join(root, name) for name in _choose_files(spec, names, split, report)}
 
 
 def local_path(spec: str, commits: Commits) -> Path:
@@ -105,15 +97,6 @@ def local_path(spec: str, commits: Commits) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"{spec}: no such file")
     return path
-
-
-def _data_files(matches: list[str], root: str) -> set[str]:
-    """The files of rows that are among the matches or below them, relative to `root`."""
-    paths = []
-    for match in map(Path, matches):
-        paths += [match, *match.rglob("*")]
-    names = {path.relative_to(root).as_posix() for path in paths if path.is_file()}
-    return {name for name in names if _format(name) in _MAX_MB and not _NOT_ROWS.search(name)}
 
 
 def _choose_files(spec: str, names: set[str], split: str, report: Callable[[str], None]) -> list[str]:
@@ -133,12 +116,8 @@ def _choose_files(spec: str, names: set[str], split: str, report: Callable[[str]
     are_shards = len({re.sub(r"\d+", "", Path(name).name) for name in chosen}) == 1
     if not are_shards:
         report(f"{spec}: read {len(chosen):,} files as one set: {first_few(chosen)}")
-    return sorted(chosen, key=_with_padded_numbers)
-
-
-def _with_padded_numbers(name: str) -> str:
-    """A sort key that puts 2.json before 10.json."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), Path(name).name)
+    # Padding puts 2.json before 10.json.
+    return sorted(chosen, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), Path(name).name))
 
 
 def _split_of(name: str) -> str:
@@ -151,7 +130,7 @@ def _split_of(name: str) -> str:
     return splits[-1] if splits else ""
 
 
-def _read_rows(spec: str, header_names: Collection[str], report: Callable[[str], None], commits: Commits) -> _Rows:
+def read_rows(spec: str, header_names: Collection[str], report: Callable[[str], None], commits: Commits) -> _Rows:
     """Yield (line, row) from a path or `hf://owner/repo/file`. Parquet has no lines, so its rows count from 1.
 
     The header of a CSV or TSV file is the line that holds most of the lower-case `header_names`.
@@ -164,8 +143,7 @@ def _read_rows(spec: str, header_names: Collection[str], report: Callable[[str],
 
     if suffix in (".parquet", ".arrow"):
         return _arrow_rows(spec, path)
-    raw = _unzip(spec, path) if spec.lower().endswith(".gz") else path.read_bytes()
-    text = _decode(spec, raw)
+    text = _read_text(spec, path)
     if not text or text.isspace():
         raise InputError(f"{spec}: the file is empty")
     if suffix in (".csv", ".tsv"):
@@ -178,6 +156,13 @@ def first_few(names: list[str], count: int = 6) -> str:
     return ", ".join(names[:count]) + (", ..." if len(names) > count else "")
 
 
+def layout_advice(place: str) -> str:
+    """A sentence for a message, on how this file must hold its rows. `place` may end with a line number."""
+    if re.search(r"\.(nd)?jsonl?(\.gz)?(:\d+)?$", place, re.I):
+        return "A JSON file needs a row on each line, or one list of rows with no object around it"
+    return "A CSV or TSV file needs a header that names its columns, such as question and answer"
+
+
 def _format(spec: str) -> str:
     return Path(spec.lower().removesuffix(".gz")).suffix
 
@@ -188,22 +173,24 @@ def _check_size(spec: str, size: int) -> None:
         raise InputError(f"{spec}: {size / 1e6:,.0f} MB is over the limit of {limit:,} MB for this format")
 
 
-def _unzip(spec: str, path: Path) -> bytes:
+def _read_text(spec: str, path: Path) -> str:
     limit = _MAX_MB[_format(spec)]
     try:
-        with gzip.open(path) as file:
+        with gzip.open(path) if spec.lower().endswith(".gz") else open(path, "rb") as file:
             raw = file.read(limit * 10**6 + 1)
-    except (OSError, EOFError, zlib.error) as error:
+        if len(raw) > limit * 10**6:
+            raise InputError(f"{spec}: unpacked, it is over the limit of {limit:,} MB for this format")
+        return raw.decode(json.detect_encoding(raw))  # UTF-8, -16 or -32, with or without a BOM
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{spec}: not a readable gzip file: {error}") from None
-    if len(raw) > limit * 10**6:
-        raise InputError(f"{spec}: unpacked, it is over the limit of {limit:,} MB for this format")
-    return raw
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{spec}:{line}: not valid UTF-8 (Windows-1252?); save the file as UTF-8") from None
 
 
 def _download(spec: str, commits: Commits) -> Path:
     """The file in the hub's cache."""
     import huggingface_hub as hub  # slow to import, and local files do not need it
-    from huggingface_hub import errors
 
     address = _HUB_FILE.fullmatch(spec)
     if not address:
@@ -212,28 +199,14 @@ def _download(spec: str, commits: Commits) -> Path:
     filename = address["file"]
     repo, revision = split_revision(named)
     revision = commits.get(named, revision)
-
-    size = 0
-    offline = False
-    try:
-        url = hub.hf_hub_url(repo, filename, repo_type="dataset", revision=revision)
-        size = hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS).size or 0
-    except Exception as error:
-        # If the hub answered, the download below names the fault. If not, try the cache without a wait for retries.
-        offline = not isinstance(error, errors.HfHubHTTPError | ValueError)
-    _check_size(spec, size)
+    size = None
+    with suppress(Exception):  # the download below names any fault, or serves the file from the cache
+        size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, filename, repo_type="dataset", revision=revision)).size
+    _check_size(spec, size or 0)
     with hub_errors(spec):
-        path = hub.hf_hub_download(repo, filename, repo_type="dataset", revision=revision, local_files_only=offline)
+        path = hub.hf_hub_download(repo, filename, repo_type="dataset", revision=revision)
     commits[named] = Path(path).parents[filename.count("/")].name  # the cache keeps a file in snapshots/COMMIT
     return Path(path)
-
-
-def _decode(spec: str, raw: bytes) -> str:
-    try:
-        return raw.decode(json.detect_encoding(raw))  # UTF-8, -16 or -32, with or without a BOM
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{spec}:{line}: not valid UTF-8 (Windows-1252?); save the file as UTF-8") from None
 
 
 def _with_newlines(text: str) -> str:
@@ -292,7 +265,10 @@ def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[
     start, delimiter = _find_header(spec, head, names)
     if any(re.search(r"\w", above) for above in head[:start]):
         report(f"{spec}: the header is on line {start + 1}; skipped the text above it")
-    doubts = _doubts(text, delimiter)
+    # Semicolons come from locales with a decimal comma. Tabs may too, unless some cell has a decimal point.
+    decimal_commas = delimiter == ";" or (delimiter == "\t" and not re.search(r"[\t\r\n]-?\d+\.\d+(?![^\t\r\n])", text))
+    damage = _DAMAGE | _DECIMAL_COMMA if decimal_commas else _DAMAGE
+    doubts = {re.compile(pattern): why for pattern, why in damage.items()}
     # Without `strict`, a stray quote would swallow the rows after it.
     reader = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
     header: list[str] = []
@@ -313,19 +289,11 @@ def _table_rows(spec: str, text: str, names: Collection[str], report: Callable[[
         elif cells == header:
             report(f"{spec}:{line}: skipped a repeat of the header")
         elif any(cells[width:]):
-            advice = f"quote cells that hold {delimiter!r}. {HEADER_ADVICE}"
+            advice = f"quote cells that hold {delimiter!r}. {layout_advice(spec)}"
             raise InputError(f"{spec}:{line}: more cells than the header has; {advice}")
         elif any(cells):
             pairs = itertools.zip_longest(header, cells, fillvalue="")
             yield line, {name: cell for name, cell in pairs if name}
-
-
-def _doubts(text: str, delimiter: str) -> dict[re.Pattern[str], str]:
-    """The cells of this table that cannot serve as a gold, each with the reason."""
-    # Semicolons come from locales with a decimal comma. Tabs may too, unless some cell has a decimal point.
-    decimal_commas = delimiter == ";" or (delimiter == "\t" and not re.search(r"[\t\r\n]-?\d+\.\d+(?![^\t\r\n])", text))
-    damage = _DAMAGE | _DECIMAL_COMMA if decimal_commas else _DAMAGE
-    return {re.compile(pattern): why for pattern, why in damage.items()}
 
 
 def _table_cell(written: str, doubts: dict[re.Pattern[str], str]) -> str:
@@ -349,16 +317,13 @@ def _arrow_rows(spec: str, path: Path) -> _Rows:
     try:
         if kind == "parquet":  # small batches and a read buffer keep memory flat even if the file is one huge row group
             file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-            count = file.metadata.num_rows
+            if (count := file.metadata.num_rows) > _MAX_PARQUET_ROWS:  # the file's size says little of its rows
+                raise InputError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
             schema = file.schema_arrow
             batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
         else:
-            table = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
-            count = len(table)
-            schema = table.schema
-            batches = table.to_batches(_BATCH_ROWS)
-        if count > _MAX_PARQUET_ROWS:
-            raise InputError(f"{spec}: {count:,} rows are over the limit of {_MAX_PARQUET_ROWS:,}")
+            batches = pa.ipc.open_stream(pa.memory_map(str(path)))
+            schema = batches.schema
         if pa.float32() in schema.types:  # widen by way of text, or 0.1 becomes 0.10000000149
             as_text, as_double = (
                 pa.schema(column.with_type(wider) if column.type == pa.float32() else column for column in schema)

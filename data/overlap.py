@@ -1,84 +1,135 @@
-"""Which problems two sets share, ignoring case, spacing, punctuation and answer instructions."""
+"""Which training problems are twins of a test problem: copies of it, perhaps reworded or under another instruction.
 
-import functools
+A twin has the other's numbers, and most of a long passage or else its very words and its gold. A passage is measured
+in 4-grams, which are runs of four words. A 4-gram weighs less the more problems have it, so a template weighs next to
+nothing.
+"""
+
+import math
 import re
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
+from itertools import chain
+from random import Random
 
+from data.golds import same_gold
 from data.problems import INSTRUCTION
-from data.rows import asks_format
 from engine.chat import Problem
 
-Twins = dict[int, list[int]]  # from the index of a test problem to those of the same problem in the training set
+Twins = dict[int, list[int]]  # from the index of a test problem to those of its twins in the training set
 
-_USUAL_OPENING = re.compile("(solve the following math problem|let's think|please reason) step by step")
-_SENTENCE_END = re.compile(r"[.?]\$?\s")
-_MAX_WORDINGS = 4  # of one problem in a training set, which may be a mix of sets with an instruction each
+_SAMPLE = 1000  # training problems that show what is common in their set
+_COMMON = 2 / 3  # a sentence that a larger share of a set has is an instruction, and no part of a problem
+_FEW = 8  # what more problems than this have in common does not identify a problem
+_PASSAGE = 5  # rare 4-grams, which are too many to share by chance
+_PHRASE = 2  # likewise, where the golds are the same too
+_CLUE_LENGTHS = (8, 32, 128)  # in letters, since a problem may be a few symbols or be made of common sentences
 
-_NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
-# Punctuation that looks like maths: \( and \), a hyphen between words, and an exclamation mark.
-_PROSE_SIGNS = re.compile(r"\\[()]|(?<=[a-z]{2})-(?=[a-z]{2})|(?<![\d)])!|!\s*\Z")
-_NUMBER_WORD_OR_OPERATOR = re.compile(r"\d+(?:\.\d+)?|[^\W\d_]+|[-+*/^=<>()|!%×÷\u2200-\u22ff]")
+_LAYOUT = re.compile(r"\\[][(),;!]|\\(?:left|right)\b|\\[dt](?=frac)")
+_THOUSANDS = re.compile(r"(?<=\d)[ ,{}]+(?=\d{3}(?!\d))")
+_SENTENCE_END = re.compile(r"[?:\n]|\.(?!\d)")
+_AFTER_FORMULA = re.compile(r" (?=[A-Z][a-z])(?<=[\d$})\]] )")  # where a sentence ends with no full stop
+_SIGNED_NUMBER = re.compile(r"(?:[-+] )?\d[\d.]*")
+# A number, a word of an alphabet, or any other character. Chinese has no spaces, so each of its characters is a word.
+_WORD = re.compile(r"""\d+(?:\.\d+)?|[a-zß-öø-\u07ff]+|[^\s,;$\\{}"'`‘’“”]""")
+
+_ENDS_TO_NEWLINES = bytes.maketrans(b".?!:", b"\n\n\n\n")
+_NO_LETTERS = b" \t\r,;$\\{}()[]\"'`"
+_NO_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
+
+
+class _Wording:
+    """A problem as it is compared. Each text has a space around each word, so that `in` finds only whole words."""
+
+    def __init__(self, sentences: list[str], common: set[str]) -> None:
+        own = [sentence for sentence in sentences if sentence not in common] or sentences
+        self.text = f" {' . '.join(own)} . "
+        self.numbers = " ".join(["", *_SIGNED_NUMBER.findall(self.text), ""]).replace("- ", "-").replace("+ ", "+")
+        words = " ".join(own).split()
+        self.grams: set[tuple[str, ...]] = set(zip(words, words[1:], words[2:], words[3:], strict=False))
 
 
 def find_twins(train: list[Problem], tests: dict[str, list[Problem]], instruction: str = "") -> dict[str, Twins]:
-    """For each test set, those of its problems that are also in `train`. `instruction` is the one that was added."""
+    """For each test set, those of its problems that have twins in `train`. `instruction` is the one that was added."""
     if not tests:
         return {}
-    instructions = {INSTRUCTION.lower(), *instruction.lower().split("\n")}
-    for problems in (train, *tests.values()):
-        instructions |= _shared_lines(problems)
-    bare_tests = {name: [_bare(problem, instructions) for problem in problems] for name, problems in tests.items()}
+    sample = Random(0).sample(train, min(len(train), _SAMPLE))
 
-    # Normalising is slow, and two texts can agree only if they have the same ASCII letters and digits.
-    wanted = {_letters_and_digits(text) for texts in bare_tests.values() for text in texts}
-    by_text: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))  # and then by the whole wording
-    for index, problem in enumerate(train):
-        text = _bare(problem, instructions)
-        if _letters_and_digits(text) in wanted:
-            by_text[_normalised(text)][_normalised(problem.question.lower())].append(index)
+    # 1. Find each set's common sentences, and count each 4-gram in the set where it is most common.
+    sentences = [[_sentences(_text(one, instruction)) for one in problems] for problems in (sample, *tests.values())]
+    common = set()
+    for of_set in sentences:
+        problems_with = Counter(chain.from_iterable(map(set, of_set)))
+        common |= {sentence for sentence, count in problems_with.items() if count > max(1, _COMMON * len(of_set))}
+    wordings = [[_Wording(each, common) for each in of_set] for of_set in sentences]
+    counts: Counter[tuple[str, ...]] = Counter()
+    for of_one_set in wordings:
+        counts |= Counter(chain.from_iterable(wording.grams for wording in of_one_set))
 
+    # 2. File each test problem under its rare clues, and under its whole text, so that no exact copy is missed.
+    texts = {_text(problem, instruction) for problem in chain(sample, *tests.values())}
+    clue_counts = Counter(chain.from_iterable(map(_clues, texts)))
+    filed = defaultdict(list)
+    for (name, problems), of_one_set in zip(tests.items(), wordings[1:], strict=True):
+        for index, test in enumerate(of_one_set):
+            text = _text(problems[index], instruction)
+            for clue in [text, *(clue for clue in _clues(text) if clue_counts[clue] <= _FEW)]:
+                filed[clue].append((name, index, test, _digits(problems[index].question)))
+
+    # 3. Comparing all pairs would take hours, so compare only those that share a clue and have the digits.
     twins: dict[str, Twins] = {name: {} for name in tests}
-    for name, problems in tests.items():
-        for index, (problem, text) in enumerate(zip(problems, bare_tests[name], strict=True)):
-            wordings = by_text[_normalised(text)]
-            if len(wordings) > _MAX_WORDINGS:  # these are many problems, told apart by what we took for an instruction
-                found = wordings.get(_normalised(problem.question.lower()), [])
-            else:
-                found = [twin for indices in wordings.values() for twin in indices]
-            if found:
-                twins[name][index] = found
-    return twins
+    for train_index, problem in enumerate(train):
+        text = _text(problem, instruction)
+        digits = _digits(problem.question)
+        wording = None
+        shared_clues = filed.keys() & {text, *_clues(text)}
+        for name, index, test, its_digits in {entry for clue in shared_clues for entry in filed[clue]}:
+            if its_digits in digits or digits in its_digits:
+                wording = wording or _Wording(_sentences(text), common)
+                if _are_twins(problem, wording, tests[name][index], test, counts):
+                    twins[name].setdefault(index, []).append(train_index)
+    return {name: dict(sorted(found.items())) for name, found in twins.items()}
 
 
-def _shared_lines(problems: list[Problem]) -> set[str]:
-    """A line that all problems of a set have is an instruction, whatever its words."""
-    if len(problems) < 2:
-        return set()
-    lines = set(problems[0].question.split("\n")) & set(problems[-1].question.split("\n"))
-    return {line.lower() for line in lines if all(line in problem.question for problem in problems)}
+def _are_twins(one: Problem, a: _Wording, other: Problem, b: _Wording, counts: Counter[tuple[str, ...]]) -> bool:
+    if (one.history, one.question) == (other.history, other.question):
+        return True
+    if a.numbers not in b.numbers and b.numbers not in a.numbers:
+        return False
+    shared = _weight(a.grams & b.grams, counts)
+    is_most = shared >= _PHRASE and 2 * shared > min(_weight(a.grams, counts), _weight(b.grams, counts))
+    if is_most and shared >= _PASSAGE:
+        return True
+    is_copy = a.text in b.text or b.text in a.text or (is_most and a.numbers == b.numbers)
+    return is_copy and same_gold(one.answer, other.answer)
 
 
-def _bare(problem: Problem, instructions: set[str]) -> str:
-    """The question in lower case, without these lines or any sentence that asks for a format."""
-    whole = problem.question.lower()
-    lines = [_bare_line(line) for line in whole.split("\n") if line and line not in instructions]
-    return " ".join(lines).strip() or whole
+def _weight(grams: set[tuple[str, ...]], counts: Counter[tuple[str, ...]]) -> float:
+    return math.fsum([counts.get(gram, 1) ** -2 for gram in grams])  # unlike sum, this ignores the set's order
 
 
-@functools.lru_cache(maxsize=64)  # an instruction comes again and again
-def _bare_line(line: str) -> str:
-    if " step by step" in line:
-        line = _USUAL_OPENING.sub(". ", line)
-    if not asks_format(line):
-        return line
-    return " ".join(sentence for sentence in _SENTENCE_END.split(line) if not asks_format(sentence))
+def _text(problem: Problem, instruction: str) -> str:
+    """All turns in lower case, without the instruction that we added, and with the usual signs as ASCII."""
+    question = problem.question.removesuffix(instruction).removesuffix(INSTRUCTION)
+    text = "\n".join([*(turn["content"] for turn in problem.history), question])
+    text = _AFTER_FORMULA.sub("\n", text)
+    return unicodedata.normalize("NFKD", text).replace("。", ".").replace("−", "-").lower()
 
 
-def _letters_and_digits(text: str) -> bytes:
-    return text.encode().translate(None, _NOT_ALPHANUMERIC)
+def _sentences(text: str) -> list[str]:
+    text = _THOUSANDS.sub("", _LAYOUT.sub(" ", text))
+    return [" ".join(words) for words in map(_WORD.findall, _SENTENCE_END.split(text)) if words]
 
 
-def _normalised(text: str) -> str:
-    parts = _NUMBER_WORD_OR_OPERATOR.findall(_PROSE_SIGNS.sub("", text))
-    # Numbers stay apart, so that \frac{1}{23} is not \frac{12}{3}.
-    return "".join(part + " " if part[0].isdigit() else part for part in parts) or text
+def _digits(text: str) -> bytes:
+    return text.encode().translate(None, _NO_DIGITS)
+
+
+def _clues(text: str) -> set[bytes]:
+    """What a twin may well have too: the digits, and the letters before each sentence's end. Regexes are too slow."""
+    letters = b""
+    clues = {_digits(text)}
+    for sentence in text.encode().translate(_ENDS_TO_NEWLINES, _NO_LETTERS).split():
+        letters = letters[-max(_CLUE_LENGTHS) :] + sentence
+        clues.update([letters[-length:] for length in _CLUE_LENGTHS])
+    return clues

@@ -3,6 +3,7 @@
 import functools
 import glob
 import hashlib
+import itertools
 import os
 import random
 from collections import defaultdict
@@ -13,7 +14,8 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 from configurator import InputError
-from data.files import HEADER_ADVICE, Commits, find_files, first_few, local_path, read_split
+from data.files import Commits, find_files, first_few, layout_advice, local_path, read_rows
+from data.golds import same_gold
 from data.rows import Row, RowReader, find_cell, with_instruction
 from engine.chat import Problem
 from pretrained.hub import split_revision
@@ -70,8 +72,7 @@ def load_problems(
     """
     parts = split_specs(spec) or [spec]
     mixed = len(parts) > 1
-    if commits is None:
-        commits = {}
+    commits = {} if commits is None else commits
 
     # 1. Read each row. The flags describe the training file, so other files may have the usual columns instead.
     rows = _DistinctRows()
@@ -88,19 +89,21 @@ def load_problems(
             reader = replace(reader, question_column="", answer_column="", need_answer=True, flags_may_miss=True)
         label = dataset_name(part) if _is_named(part) else Path(part).name
         header_names = {name.lower() for name in reader.question_names + reader.answer_names}
-        for line, row in read_split(_address(part, split), split, header_names, report, commits):
-            notes: list[str] = []
-            try:
-                problem = reader.read(row, f"{label}:{line}", notes)
-            except ValueError as error:
-                raise InputError(f"{part}:{line}: {error}") from None
-            rows.add(problem, reader, notes)
+        for prefix, file in find_files(_address(part, split), split, report).items():
+            for line, row in read_rows(file, header_names, report, commits):
+                notes: list[str] = []
+                try:
+                    problem = reader.read(row, f"{label}:{prefix}{line}", notes)
+                except ValueError as error:
+                    raise InputError(f"{part}:{prefix}{line}: {error}") from None
+                rows.add(problem, reader, notes)
+        reader.finish(part)
 
     # 2. Say what was merged, changed or left out.
     kept = [problem for key, problem in rows.first.items() if key not in rows.conflicts]
     notes = [f"{len(where):,} {what} ({first_few(where)})" for what, where in rows.noted.items()]
     if not kept:
-        cause = "; ".join(notes) or f"the file has no rows. {HEADER_ADVICE}"
+        cause = "; ".join(notes) or f"the file has no rows. {layout_advice(spec)}"
         raise InputError(f"{spec}: no problems: {cause}")
     for column in (question_column, answer_column):
         if mixed and column and not any(find_cell(problem.row, (column,))[0] for problem in kept):
@@ -166,9 +169,8 @@ def some_sources(problems: list[Problem]) -> str:
 
 
 def _is_built_in(spec: str) -> bool:
-    if spec.startswith("equations") and os.path.exists(spec):  # a user's own folder of that name comes first
-        return False
-    return spec in _BUILT_IN
+    is_own_folder = spec.startswith("equations") and os.path.exists(spec)
+    return spec in _BUILT_IN and not is_own_folder
 
 
 def _is_named(spec: str) -> bool:
@@ -212,7 +214,8 @@ class _DistinctRows:
         first = self.first.setdefault(key, problem)
         if first is problem:
             return
-        if reader.agree(first, problem):
+        is_alternative = first.answer in problem.alternatives or problem.answer in first.alternatives
+        if is_alternative or same_gold(first.answer, problem.answer):
             self.noted["duplicate row(s) merged"].append(problem.source)
         else:
             left_out = [problem.source] if key in self.conflicts else [first.source, problem.source]
@@ -238,24 +241,20 @@ def _built_in(spec: str, split: str) -> Iterator[Problem]:
     products = [(a, "*", b) for a in range(2, 10) for b in range(a, 30)]
     sums = [(a, "+", b) for a in range(10, 60) for b in range(a + 1, 60)]
     sums = sorted(sums, key=_scramble)[:_SUM_PAIRS]
-    operations = _sides(products, _HELD_OUT_PRODUCTS)[side] + _sides(sums, _HELD_OUT_SUMS)[side]
+    operations = _side(products, _HELD_OUT_PRODUCTS, side) + _side(sums, _HELD_OUT_SUMS, side)
     operations.sort(key=lambda operation: _scramble([operation]))  # the list gives an order unrelated to the split's
     for number, (a, sign, b) in enumerate(operations, 1):
         answer = a * b if sign == "*" else a + b
         yield Problem(f"What is {a} {sign} {b}?", str(answer), history=history, source=f"arithmetic-{side}:{number}")
 
 
-def _sides(operations: list[_Operation], held_out: int) -> dict[str, list[_Operation]]:
+def _side(operations: list[_Operation], held_out: int, side: str) -> list[_Operation]:
     """a * b and b * a go to the same side, or training would give the test away."""
-    sides: dict[str, list[_Operation]] = {"test": [], "validation": [], "train": []}
-    for a, sign, b in sorted(operations, key=_scramble):
-        if a == b:
-            sides["train"].append((a, sign, b))
-            continue
-        with_room = [name for name in ("test", "validation") if len(sides[name]) < held_out]
-        side = with_room[0] if with_room else "train"
-        sides[side] += [(a, sign, b), (b, sign, a)]
-    return sides
+    pairs = [[(a, sign, b), (b, sign, a)] for a, sign, b in sorted(operations, key=_scramble) if a != b]
+    mixed = list(itertools.chain(*pairs))
+    squares = [(a, sign, b) for a, sign, b in operations if a == b]
+    sides = {"test": mixed[:held_out], "validation": mixed[held_out : 2 * held_out]}
+    return sides.get(side, mixed[2 * held_out :] + squares)
 
 
 def _scramble(item: object) -> bytes:

@@ -8,13 +8,16 @@ from string import ascii_uppercase
 from typing import Any
 
 from configurator import InputError
-from data.files import HEADER_ADVICE, MAX_CHARS, is_missing, parse_list
-from data.golds import read_golds, restore_backslashes, same_gold
+from data.files import MAX_CHARS, is_missing, layout_advice, parse_list
+from data.golds import read_golds, same_gold
 from engine.chat import CONTROL_TOKEN, Problem
 
 # The usual columns, in order of preference. A dot reaches into a nested column, as in verl's schema. The last of each
 # is for a row of two turns, with a column for each turn.
-_QUESTION_COLUMNS = ("problem", "question", "prompt", "messages", "query", "input", "conversations", "0.value")
+_QUESTION_COLUMNS = (
+    *("problem", "question", "prompt", "messages", "query", "input", "conversations", "instruction"),
+    "0.value",
+)
 _ANSWER_COLUMNS = (
     *("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "target", "solution"),
     "1.ground_truth",
@@ -36,8 +39,18 @@ _ASKS_FORMAT = re.compile(
     re.IGNORECASE,
 )
 
-_LAY_OUT_OPTIONS = "lay the options out with --question_template"
+_LAY_OUT_OPTIONS = "write the options as the answers mean them, as in --question_template='{question} 1) {choices.0}'"
+_GO_WITHOUT = "delete the rows that have one, or pass --question_template='{question}' to go without it"
 
+_INSTRUCTION = re.compile("instructions?", re.I)
+_SYSTEM = re.compile(r"system|sys(tem)?.?(prompt|message|instruction)", re.I)
+# What other trainers show to the model or hand to its chat template.
+_UNUSABLE = re.compile(
+    r"((decoded|question|problem|input).)?(image|img|picture|figure|diagram|video|audio)s?"
+    r"(.?(\d+|url|path|file|name|byte|base64)s?)?"
+    r"|tools|functions|documents|history|chat_template_kwargs|reasoning_effort|enable_thinking",
+    re.I,
+)
 _STORY = re.compile(r"body|story|passage|paragraph|context|premise|scenario|background|table", re.I)
 _OPTIONS = re.compile(r"(answer.?|mc.?|multiple.?choice.?)?(options|choices)|(option|choice).?[a-j\d]", re.I)
 _VAGUE_OPTIONS = re.compile(r"(answer.?|opt?.?)?[a-j]|option|choice|opts|candidates|alternatives", re.I)
@@ -63,7 +76,8 @@ class RowReader:
     def __post_init__(self) -> None:
         self.question_names = self._names(self.question_column, _QUESTION_COLUMNS)
         self.answer_names = self._names(self.answer_column, _ANSWER_COLUMNS)
-        self._golds_are_indices: bool | None = None  # unknown until a whole number stands beside options
+        self._read_as_index: set[bool] = set()  # how whole numbers beside options have been read
+        self._fits_both: set[bool] = set()  # whether golds beside options could be an index and a value alike
 
     def _names(self, flag: str, usual: tuple[str, ...]) -> tuple[str, ...]:
         if not flag:
@@ -72,79 +86,93 @@ class RowReader:
 
     def read(self, row: Row, source: str, notes: list[str]) -> Problem:
         """The problem has no instruction yet. `notes` gets what was done to the row, each worded to follow a count."""
-        template = self._template_for(row, notes)
+        template = self.question_template
+        if template and (absent := [name for name in _template_columns(template) if not find_cell(row, (name,))[0]]):
+            if not self.flags_may_miss:
+                raise InputError(f"--question_template names {absent[0]!r}, which is not among {_columns(row)}")
+            notes.append(f"row(s) have no column {absent[0]!r}, so --question_template is not used")
+            template = ""
 
-        # 1. Find the question and the gold. A template without {question} needs no question column.
-        prompt = template if template and "{question}" not in template else self._question_cell(row)
-        question, history = _split_messages(prompt)
-        column, cell = self._answer_cell(row)
-        answer, *alternatives = read_golds(column, restore_backslashes(cell, notes), self.need_answer, notes)
+        # 1. Find the question and the gold. A template without {question} needs no question column, and a custom
+        # reward needs no answer column unless a flag names one.
+        column, prompt = find_cell(row, self.question_names)
+        if template and "{question}" not in template:
+            prompt = template
+        elif not column:
+            raise _missing("question", self.question_names, row, source)
+        question, history = _split_messages(prompt, source)
+        column, cell = find_cell(row, self.answer_names)
+        if not column and (self.need_answer or self.answer_names == (self.answer_column,)):
+            raise _missing("answer", self.answer_names, row, source)
+        answer, *alternatives = read_golds(column, cell, self.need_answer, notes)
 
-        # 2. Add the story and the options, unless the template lays them out. A list of messages is complete.
-        story_columns, option_columns = _part_columns(tuple(row), bool(_LETTER.fullmatch(answer)))
+        # 2. Add what other columns hold of the question, unless the template lays it out.
+        parts = _part_columns(tuple(row), bool(_LETTER.fullmatch(answer)))
         joins = template != "{question}" and not _template_columns(template)
-        if joins and (story_columns or option_columns) and question.strip() and not isinstance(prompt, list):
-            question = _join_parts(row, question, story_columns, option_columns, notes)
+        if joins and parts:
+            question = _join_parts(row, question, prompt, parts, notes)
+        if joins and "<image>" in question:
+            raise InputError(f"the model cannot be given this question's <image>; {_GO_WITHOUT}")
         if template and question.strip():
             question = _fill_template(template, row, question.strip())
 
         # 3. Beside options that the model sees with letters, a whole number may be an index into them.
-        options = _read_options(row, option_columns) if option_columns and answer.isdecimal() else None
+        options = _read_options(row, parts["options"]) if "options" in parts and answer else None
         if options and isinstance(options, list) and (joins or _cell_text(options) in question):
-            letter = _option_letter(options, option_columns, cell, answer, notes)
-            self._require_one_kind(bool(letter), option_columns[0])
-            answer = letter or answer
+            answer = self._letter_or_value(options, parts["options"], cell, answer, notes)
 
         # 4. The prompt may have been through a chat template already.
-        _check_prompt(question, history)
         frame = None
         cue = ""
         if self.raw_prompts:
             question, frame = _split_raw(question)
-            cue = _fill_template(_after_last_field(template), row, "")
+            ends = [field.end() for field in _FIELD.finditer(template) if field["name"]]
+            cue = _fill_template(template[ends[-1] :], row, "") if ends else ""  # what follows the last field
         elif template:
             question = question.strip()
         else:
             question, earlier = _without_template(question, notes)
             history += earlier
+        whole = question.join(frame) if frame else question
+        for name in parts.get("system", ()):
+            history = _with_system_turn(history, _story_text(row[name]), whole, notes)
+
+        # 5. Check the whole prompt.
+        text = whole + "".join([turn["content"] for turn in history])
+        if len(text) > MAX_CHARS:
+            raise InputError(f"a prompt of {len(text):,} characters is over the limit of {MAX_CHARS:,}")
+        text.encode()  # half of a surrogate pair should fail here, with its line, and not in the tokenizer
         if question and self.need_answer and not answer:
             notes.append(f"row(s) have no answer in {column!r}; --answer_column can name another of {_columns(row)}")
         return Problem(question, answer, row, history, source, frame, tuple(alternatives), cue)
 
-    def _question_cell(self, row: Row) -> Any:
-        name, value = find_cell(row, self.question_names)
-        if not name:
-            raise _missing("question", self.question_names, row)
-        return value
+    def _letter_or_value(self, options: list[Any], columns: list[str], cell: Any, gold: str, notes: list[str]) -> str:
+        """The letter of the option that a whole number stands for, as in MMLU. Any other gold stays as it is."""
+        fits_index = gold.isdecimal() and float(gold) <= len(options)
+        fits_value = fits_index and any(same_gold(gold, _OPTION_LABEL.sub("", _cell_text(x))) for x in options)
+        self._fits_both.add(fits_value)
+        if not gold.isdecimal():
+            return gold
+        is_index = fits_index and type(cell) is int and isinstance(options[0], str)
+        self._read_as_index.add(is_index)
+        if len(self._read_as_index) > 1:
+            raise InputError(f"only some answers can be an index into {columns[0]!r}; {_LAY_OUT_OPTIONS}")
+        if is_index and len(columns) == 1 and cell < min(len(options), len(ascii_uppercase)):
+            notes.append(f"answer(s) read as an index from 0 into {columns[0]!r}, and made a letter")
+            return ascii_uppercase[cell]
+        if is_index or (fits_index and not fits_value):
+            raise InputError(f"the answer {cell} may be an index into {columns[0]!r}; {_LAY_OUT_OPTIONS}")
+        return gold
 
-    def _answer_cell(self, row: Row) -> tuple[str, Any]:
-        """The column's name and its value. A custom reward needs no such column, unless a flag names one."""
-        name, value = find_cell(row, self.answer_names)
-        if not name and (self.need_answer or self.answer_names == (self.answer_column,)):
-            raise _missing("answer", self.answer_names, row)
-        return name, value
-
-    def agree(self, first: Problem, second: Problem) -> bool:
-        """Whether the golds of two rows with one question are the same answer."""
-        if first.answer in second.alternatives or second.answer in first.alternatives:
-            return True
-        return same_gold(first.answer, second.answer)
-
-    def _template_for(self, row: Row, notes: list[str]) -> str:
-        if self.flags_may_miss and (absent := _absent_column(self.question_template, row)):
-            notes.append(f"row(s) have no column {absent!r}, so --question_template is not used")
-            return ""
-        return self.question_template
-
-    def _require_one_kind(self, is_index: bool, column: str) -> None:
-        if self._golds_are_indices not in (None, is_index):
-            raise InputError(f"only some answers can be an index into {column!r}; {_LAY_OUT_OPTIONS}")
-        self._golds_are_indices = is_index
+    def finish(self, spec: str) -> None:
+        """Check what only all rows together can show."""
+        if self._fits_both == {True}:
+            raise InputError(f"{spec}: every answer is both an option and an index into them; {_LAY_OUT_OPTIONS}")
 
 
-def _missing(what: str, names: tuple[str, ...], row: Row) -> InputError:
+def _missing(what: str, names: tuple[str, ...], row: Row, source: str) -> InputError:
     cause = f"no column {names[0]!r}" if len(names) == 1 else f"no {what} column"
-    return InputError(f"{cause} among {_columns(row)}; name one with --{what}_column. {HEADER_ADVICE}")
+    return InputError(f"{cause} among {_columns(row)}; name one with --{what}_column. {layout_advice(source)}")
 
 
 # Columns
@@ -154,9 +182,13 @@ def find_cell(row: Row, names: tuple[str, ...]) -> tuple[str, Any]:
     """The first of `names` that the row has, in lower case, and its value. The name is "" if the row has none."""
     for name, column, keys in _paths(tuple(row), names):
         try:
-            return name, _nested(row[column], keys)
+            value = row[column]
+            for key in keys:
+                if value is not None:
+                    value = value[int(key)] if isinstance(value, list) else value[key]
         except (LookupError, TypeError, ValueError):
             continue
+        return name, value
     return "", None
 
 
@@ -171,10 +203,7 @@ def _paths(columns: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, 
     by_folded_name = {_folded(column.strip()): column for column in reversed(columns)}
     paths = []
     for name in names:
-        readings = [[name]]
-        if "." in name:  # a dot is either part of the column's name, or reaches into the column
-            readings.append(name.split("."))
-        for top, *keys in readings:
+        for top, *keys in ([name], name.split(".")):  # a dot is part of the column's name, or else reaches into it
             column = top if top in columns else by_folded_name.get(_folded(top))
             if column:
                 paths.append((name.lower(), column, keys))
@@ -183,14 +212,6 @@ def _paths(columns: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, 
 
 def _folded(name: str) -> str:
     return re.sub(r"[ -]", "_", name.lower())
-
-
-def _nested(value: Any, keys: list[str]) -> Any:
-    for key in keys:
-        if value is None:
-            return None
-        value = value[int(key)] if isinstance(value, list) else value[key]
-    return value
 
 
 def _cell_text(value: Any) -> str:
@@ -214,7 +235,7 @@ def _cell_text(value: Any) -> str:
 # Chat messages, chat templates and instructions
 
 
-def _split_messages(value: Any) -> tuple[str, _Messages]:
+def _split_messages(value: Any, source: str) -> tuple[str, _Messages]:
     """Split plain text or a list of chat messages into the question and the messages before it."""
     if isinstance(value, str):
         if not _MESSAGES_AS_TEXT.match(value):
@@ -225,34 +246,41 @@ def _split_messages(value: Any) -> tuple[str, _Messages]:
             raise InputError("the chat messages in this cell are not valid JSON") from None
     if is_missing(value) or value == []:
         return "", ()
-    turns = value if isinstance(value, list) else [value]
-    *history, last = [_message(turn, value) for turn in turns]
+    *history, last = [_message(turn, source) for turn in (value if isinstance(value, list) else [value])]
+    if history and last["role"] == "assistant" and not last["content"].strip():  # it only marks where to answer
+        last = history.pop()
     if last["role"] != "user":
         raise InputError(f"the last message must be the user's, but its role is {last['role']!r}")
     return last["content"], tuple(history)
 
 
-def _message(turn: Any, cell: Any) -> dict[str, str]:
+def _message(turn: Any, source: str) -> dict[str, str]:
     """A message with `role` and `content`, which ShareGPT's files call `from` and `value`."""
-    if isinstance(turn, dict):
-        role = turn.get("role", turn.get("from"))
-        content = turn.get("content", turn.get("value"))
-        if isinstance(role, str) and isinstance(content, str):
-            return {"role": role if "role" in turn else _usual_role(role), "content": content}
-    raise InputError(f"the question must be text, or messages with a role and text content: {str(cell)[:60]}")
+    role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
+    if not isinstance(role, str):
+        raise InputError(f"the question must be text or chat messages, not {str(turn)[:60]}. {layout_advice(source)}")
+    content = turn.get("content", turn.get("value"))
+    if isinstance(content, list) and all(isinstance(part, str) or _is_text_part(part) for part in content):
+        content = "\n".join(part if isinstance(part, str) else part["text"] for part in content)
+    if content is None and role == "assistant":
+        content = ""
+    if not isinstance(content, str) or not _is_empty([turn.get("tool_calls"), turn.get("images")]):
+        raise InputError(f"a message's content must be text, with no image or tool call: {str(turn)[:80]}")
+    return {"role": role if "role" in turn else _SPEAKERS.get(role.lower(), role.lower()), "content": content}
 
 
-def _usual_role(speaker: str) -> str:
-    return _SPEAKERS.get(speaker.lower(), speaker.lower())
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str) and "text" in str(part.get("type", "text"))
 
 
-def _check_prompt(question: str, history: _Messages) -> None:
-    text = question
-    for turn in history:
-        text += turn["content"]
-    if len(text) > MAX_CHARS:
-        raise InputError(f"a prompt of {len(text):,} characters is over the limit of {MAX_CHARS:,}")
-    text.encode()  # half of a surrogate pair should fail here, with its line, and not in the tokenizer
+def _with_system_turn(history: _Messages, text: str, prompt: str, notes: list[str]) -> _Messages:
+    """A system column opens the conversation, unless that has a system turn already or a template has placed it."""
+    own = [turn["content"].strip() for turn in history if turn["role"] == "system"]
+    if text and own and text not in own:
+        notes.append("row(s) have a system turn, which is used in place of their system column")
+    if own or text in prompt:
+        return history
+    return ({"role": "system", "content": text}, *history)
 
 
 def _without_template(text: str, notes: list[str]) -> tuple[str, _Messages]:
@@ -283,7 +311,7 @@ def _templated_turns(text: str) -> list[dict[str, str]]:
     marked = text.replace("[INST]", "<|user|>").replace("[/INST]", "<|assistant|>")
     parts = ["system", *_ROLE.split(marked)]  # a role, its text, the next role, and so on
     turns = [
-        {"role": _usual_role(role), "content": CONTROL_TOKEN.sub("", content).strip()}
+        {"role": _SPEAKERS.get(role.lower(), role.lower()), "content": CONTROL_TOKEN.sub("", content).strip()}
         for role, content in zip(parts[::2], parts[1::2], strict=True)
     ]
     last_roles = [turn["role"] for turn in turns[-2:]]
@@ -292,7 +320,7 @@ def _templated_turns(text: str) -> list[dict[str, str]]:
     return []
 
 
-def asks_format(text: str) -> bool:
+def _asks_format(text: str) -> bool:
     """Whether the text says how to mark the final answer."""
     lower = text.lower()
     # The pattern is slow, so the search starts just before the first word that it needs.
@@ -307,24 +335,26 @@ def with_instruction(problem: Problem, instruction: str) -> Problem:
     if not instruction or problem.frame or not problem.row:  # a raw prompt and the built-in task get none
         return problem
     texts = [problem.question, *(message["content"] for message in problem.history)]
-    if any(instruction in text or asks_format(text) for text in texts):
+    if any(instruction in text or _asks_format(text) for text in texts):
         return problem
     fields: dict[str, Any] = vars(problem) | {"question": problem.question + "\n\n" + instruction}
     return Problem(**fields)  # quicker than replace
 
 
-# Stories and options
+# Columns that hold a part of the prompt
 
 
 @functools.lru_cache(maxsize=256)
-def _part_columns(columns: tuple[str, ...], gold_is_letter: bool) -> tuple[list[str], list[str]]:
-    """The columns that hold a story, and those that hold options: one for all of them, or one for each."""
-    stories = [name for name in columns if _STORY.fullmatch(name)]
-    options = sorted(name for name in columns if _OPTIONS.fullmatch(name))
+def _part_columns(columns: tuple[str, ...], gold_is_letter: bool) -> dict[str, list[str]]:
+    """Those columns by their kind, of which most sets have none. Options have one column in all, or one each."""
+    kinds = {"story": _STORY, "instruction": _INSTRUCTION, "system": _SYSTEM, "unusable": _UNUSABLE}
+    parts = {kind: list(filter(pattern.fullmatch, columns)) for kind, pattern in kinds.items()}
+    options = sorted(filter(_OPTIONS.fullmatch, columns))
     if not options and (gold_is_letter or {"A", "B", "C", "D"} <= set(columns)):
-        options = sorted(name for name in columns if _VAGUE_OPTIONS.fullmatch(name))
+        options = sorted(filter(_VAGUE_OPTIONS.fullmatch, columns))
     plurals = [name for name in options if name.lower().endswith("s")]
-    return stories, plurals[:1] or options
+    parts["options"] = plurals[:1] or options
+    return {kind: names for kind, names in parts.items() if names}
 
 
 def _read_options(row: Row, columns: list[str]) -> Any:
@@ -333,31 +363,54 @@ def _read_options(row: Row, columns: list[str]) -> Any:
     return [row[name] for name in columns]
 
 
-def _join_parts(row: Row, question: str, story_columns: list[str], option_columns: list[str], notes: list[str]) -> str:
-    """The story, the question and the options, without what the question already holds."""
-    stories = {name: _story_text(row[name]) for name in story_columns}
-    stories = {name: text for name, text in stories.items() if _SEVERAL_WORDS.search(text) and text not in question}
-    parts = list(stories.values())
-    if not any(question.strip() in story for story in parts):
-        parts.append(question.strip())
-    joined = " ".join(parts)
+def _join_parts(row: Row, question: str, prompt: Any, parts: dict[str, list[str]], notes: list[str]) -> str:
+    """The instruction, the story, the question and the options. `prompt` is the cell that the question came from."""
+    for name in parts.get("unusable", ()):
+        if not _is_empty(row[name]):
+            raise InputError(f"the model cannot be given what the column {name!r} holds; {_GO_WITHOUT}")
 
-    used_columns = list(stories)
-    if options := _options_to_add(_read_options(row, option_columns), joined):
-        joined += "\n" + options
-        used_columns += option_columns
-    if not used_columns:
+    # In Alpaca's format, the question is an instruction and then an input, which may be empty.
+    for name in parts.get("instruction", ()):
+        instruction = _story_text(row[name])
+        if row[name] is prompt:
+            given = _story_text(find_cell(row, ("input",))[1])
+            question = f"{question}\n\n{given}".strip()
+        elif instruction not in question + _story_text(prompt):  # an earlier message may have it
+            question = f"{instruction}\n\n{question}".strip()
+
+    if not question.strip() or isinstance(prompt, list):  # a list of messages has its story and options already
         return question
-    names = ", ".join(map(repr, used_columns))
-    notes.append(f"question(s) joined with {names}; --question_template sets another way")
-    return joined
+
+    stories = {name: _story_text(row[name]) for name in parts.get("story", ())}
+    stories = {name: text for name, text in stories.items() if _SEVERAL_WORDS.search(text) and text not in question}
+    used_columns = list(stories)
+    if any(question.strip() in story for story in stories.values()):
+        question = ""
+    if stories:
+        question = " ".join([*stories.values(), question.strip()])
+    if options := _options_to_add(_read_options(row, parts.get("options", [])), question):
+        question = question.strip() + "\n" + options
+        used_columns += parts["options"]
+    if used_columns:
+        names = ", ".join(map(repr, used_columns))
+        notes.append(f"question(s) joined with {names}; --question_template sets another way")
+    return question
+
+
+def _is_empty(cell: Any) -> bool:
+    """Parquet fills an absent object with nulls, and a table writes it as text."""
+    if isinstance(cell, dict | list):
+        return all(map(_is_empty, cell.values() if isinstance(cell, dict) else cell))
+    return is_missing(cell) or cell in ("", "[]", "{}", "null", "None")
 
 
 def _story_text(value: Any) -> str:
-    """Text, a list of sentences, or a table's rows."""
+    """Text, a message, a list of those, or a table's rows."""
     if isinstance(value, list):
-        lines = [" | ".join(map(str, part)) if isinstance(part, list) else _cell_text(part) for part in value]
+        lines = [" | ".join(map(str, part)) if isinstance(part, list) else _story_text(part) for part in value]
         return "\n".join(lines)
+    if isinstance(value, dict):
+        value = value.get("content", value.get("text"))
     return value.strip() if isinstance(value, str) else ""
 
 
@@ -375,47 +428,17 @@ def _options_to_add(options: Any, question: str) -> str:
     return text
 
 
-def _option_letter(options: list[Any], columns: list[str], cell: Any, gold: str, notes: list[str]) -> str:
-    """The letter of the option that a whole number stands for, as in MMLU. It is "" if the number is the answer."""
-    if float(gold) > len(options):
-        return ""
-    if type(cell) is int and isinstance(options[0], str):
-        if len(columns) == 1 and cell < min(len(options), len(ascii_uppercase)):
-            notes.append(f"answer(s) read as an index from 0 into {columns[0]!r}, and made a letter")
-            return ascii_uppercase[cell]
-    elif _cell_text(cell) in map(_cell_text, options):
-        return ""
-    raise InputError(f"the answer {cell} may be an index into {columns[0]!r}; {_LAY_OUT_OPTIONS}")
-
-
 # --question_template
 
 
 @functools.lru_cache(maxsize=8)
 def _template_columns(template: str) -> list[str]:
     """The columns that a template names, apart from the question's."""
-    names = [field["name"] for field in _FIELD.finditer(template)]
-    return [name for name in names if name and name != "question"]
-
-
-def _after_last_field(template: str) -> str:
-    ends = [field.end() for field in _FIELD.finditer(template) if field["name"]]
-    return template[ends[-1] :] if ends else ""
-
-
-def _absent_column(template: str, row: Row) -> str:
-    """The first column that the template names and the row lacks, or ""."""
-    for name in _template_columns(template):
-        found, _ = find_cell(row, (name,))
-        if not found:
-            return name
-    return ""
+    return [field["name"] for field in _FIELD.finditer(template) if field["name"] not in (None, "question")]
 
 
 def _fill_template(template: str, row: Row, question: str) -> str:
     """This is not str.format, which would reach attributes and stumble over LaTeX's braces."""
-    if absent := _absent_column(template, row):
-        raise InputError(f"--question_template names {absent!r}, which is not among {_columns(row)}")
 
     def fill(field: re.Match[str]) -> str:
         if field["newline"]:

@@ -80,9 +80,11 @@ class Chat:
                 raise InputError("--thinking is set, but this model's chat template has no such switch")
             self._template_options["enable_thinking"] = thinking
 
+        # An added token that is white space, as Pythia's run of two spaces is, belongs to an answer's text.
+        added = self.tokenizer.added_tokens_decoder
+        self._structure = {i for i in added if self.tokenizer.decode([i]).strip()}
         # Some models do not flag their turn markers as special. Other added tokens, such as <think>, are words.
-        self._added = self.tokenizer.added_tokens_decoder
-        controls = [t.content for t in self._added.values() if t.special or CONTROL_TOKEN.fullmatch(t.content)]
+        controls = [t.content for t in added.values() if t.special or CONTROL_TOKEN.fullmatch(t.content)]
         never_matches = "(?!)"
         self.control_tokens = re.compile("|".join(map(re.escape, controls)) or never_matches)
 
@@ -188,7 +190,7 @@ class Chat:
 
         closes_reasoning = self.encode(before.partition(thought)[2])
         for i in self.encode(ending):
-            if i in self._added and self._added[i].content.strip() and i not in closes_reasoning:
+            if i in self._structure and i not in closes_reasoning:
                 return i
         return ending.rstrip() if re.search(r"\w", ending) else ""
 
@@ -224,7 +226,7 @@ class Chat:
 
     def words_only(self, answer: list[int]) -> list[int]:
         """The answer without the tokens that would act as structure inside a context."""
-        return [i for i in answer if i < self._size and i not in self._added and i not in self.stop_ids]
+        return [i for i in answer if i < self._size and i not in self._structure and i not in self.stop_ids]
 
 
 def stop_strings(stop: str) -> list[str]:

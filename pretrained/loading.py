@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from configurator import InputError
+from engine.chat import Chat
 from engine.lora import ALPHA, adapted_layers, add_adapters, merged_state
 from engine.transformers_model import TransformersConfig, TransformersModel
 from model import Config, Decoder, Model
@@ -262,6 +263,24 @@ def export_model(model: Model, source: Path, target: Path, load_exact: Callable[
         for key in part.keys() & {"dtype", "torch_dtype"}:
             part[key] = "float32"  # left at bfloat16, transformers would round small updates away on loading
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    _add_stop_ids(target, config)
+
+
+def _add_stop_ids(export: Path, config: dict[str, Any]) -> None:
+    """transformers' generate stops only at the ids in the generation config, so that gets all that end an answer."""
+    stop_ids = Chat(export).stop_ids
+    path = export / "generation_config.json"
+    if path.is_file():
+        generation = _read_json(path)
+    else:  # generate has so far taken these from the config
+        generation = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
+    named = generation.get("eos_token_id")
+    named = named if isinstance(named, list) else [named]
+    if stop_ids.issubset(named):
+        return
+    # The first id keeps its position, since transformers pads with it where there is no pad token.
+    generation["eos_token_id"] = [i for i in named if i is not None] + sorted(stop_ids.difference(named))
+    path.write_text(json.dumps(generation, indent=2) + "\n")
 
 
 def export_adapter(model: nn.Module, base_name: str | None, folder: Path) -> None:

@@ -7,6 +7,15 @@ import transformers
 from tiny import BOS, END, write_model, write_tokenizer
 
 NATIVE = ["llama", "qwen2", "qwen3", "phi3"]
+PHI = dict(
+    model_type="phi3",
+    hidden_size=64,
+    partial_rotary_factor=0.75,
+    tie_word_embeddings=True,
+    original_max_position_embeddings=64,
+    rope_scaling=dict(type="longrope", short_factor=[1, 1.1, 1.2, 1.3, 1.4, 1.5], long_factor=[1, 2, 4, 8, 16, 32]),
+    sliding_window=262144,
+)
 # Each family takes those of these fields that its config has. The sliding window is shorter than the tests' texts.
 SMALL = dict(
     vocab_size=272,
@@ -98,6 +107,10 @@ def write_family(folder, family, dtype=torch.float32, **fields):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, *range(200, 220)]}))
     write_tokenizer(folder)
     return folder
+
+
+def edit_config(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
 
 
 def own_class(folder):

@@ -9,6 +9,7 @@ import pytest
 from tiny import BOS, END, START, TEMPLATE, THINK, write_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import reference
 from engine.chat import Chat, Problem
 from rollout import Sampling
 
@@ -204,6 +205,18 @@ def test_structure_and_unknown_ids_never_reach_a_context(tiny):
     a, b = chat.encode("ab")
     assert chat.words_only([a, START, 270, THINK, b, END]) == [a, b]
     assert chat.decode([a, 270, b]) == "ab"
+
+
+def test_white_space_that_is_an_added_token_reaches_a_context(tiny, tmp_path):
+    path = shutil.copytree(tiny, tmp_path / "m") / "tokenizer.json"
+    core = Tokenizer.from_file(str(path))
+    core.add_tokens(["  ", "\n\n"])
+    core.save(str(path))
+    chat = Chat(path.parent)
+    answer = chat.encode("<think>12  34\n\n5<|end|>")
+    assert len(answer) == 9
+    assert chat.decode(chat.words_only(answer)) == "12  34\n\n5"
+    assert reference.words_only(chat.tokenizer, answer) == chat.words_only(answer)
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, None])

@@ -11,11 +11,11 @@ import pytest
 import torch
 from edits import MASK
 from forks import forked
+from pretend import Recording, pretend_cuda
 from tiny import CPU, END, flags, log, oracle, oracle_logp, relative_error, run, saved, settings, weights, write_model
 
 import train
 import update
-from bench.pretend import Recording, pretend_cuda
 from engine import attention, memory
 from engine.chat import Chat, Problem
 from engine.ranks import Ranks, use_gpu
@@ -185,7 +185,7 @@ def test_half_precision_training_agrees_on_one_and_two_ranks(tiny, tmp_path, cud
         return flags(tiny, tmp_path / dtype / folder, dtype=dtype, lora_rank=cases[dtype][0], **sizes)
 
     commands = json.dumps([["train", *words(dtype, "2")] for dtype in cases])
-    done = run("-m", "bench.pretend", "tests/drive.py", ranks=2, env=os.environ | {"COMMANDS": commands})
+    done = run("-m", "tests.pretend", "tests/drive.py", ranks=2, env=os.environ | {"COMMANDS": commands})
     assert "note" not in done.stdout
     for dtype, (_, rounding) in cases.items():
         train.main(words(dtype, "1"))

@@ -1,52 +1,18 @@
 """Rows become the right problems, nothing is dropped unreported, and the order is a pure function."""
 
-import io
 import json
 import random
 from fractions import Fraction
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from sample_rows import DAPO, load, verl_row  # noqa: F401 (load is a fixture)
 
 from data import load_problems
 from data.overlap import find_twins
 from data.problems import INSTRUCTION, dataset_name, pick
 from engine.chat import Problem
 
-DAPO = (
-    "Solve the following math problem step by step. The last line of your response should be of the form Answer: "
-    "$Answer (without quotes) where $Answer is the answer to the problem.\n\n{}\n\n"
-    'Remember to put your answer on its own line after "Answer:".'
-)
-
-
-def verl_row(question, answer, index="0"):
-    return {
-        "prompt": [{"content": DAPO.format(question), "role": "user"}],
-        "reward_model": {"ground_truth": answer, "style": "rule"},
-        "extra_info": {"index": index},
-    }
-
-
-def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
-
-
-def parquet(rows):
-    out = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows), out)
-    return out.getvalue()
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(content, *args, name="a.jsonl", **options):
-        (tmp_path / name).write_bytes(jsonl(content) if isinstance(content, list) else content)
-        load.notes = []
-        return load_problems(str(tmp_path / name), *args, report=load.notes.append, **options)
-
-    return load
+# ruff: noqa: F811
 
 
 def test_a_row_becomes_a_problem(load):
@@ -102,6 +68,15 @@ def test_the_instruction_is_added_only_where_there_is_none(load, text, has_one):
         (r'"answer": "\\boxed{7}", "solution": "\\boxed{8}"', "7"),
         (r'"solution": "Not \\boxed{1} but $\\boxed{\\{\\frac{1}{2}}$."', r"\{\frac{1}{2}"),
         ('"solution": "12"', "12"),
+        (r'"solution": "<think>In <answer> tags.\n</think>\n<answer>\n$\\boxed{5}$\n</answer>"', "5"),
+        ('"answer": "<answer>1</answer> No. <answer>It is 2.</answer>"', "2"),
+        ('"answer": "So 6 * 7. #### 42 The answer is: 42"', "42"),
+        (r'"solution": "Add them.\nTherefore, the final answer is 1,250."', "1,250"),
+        (r'"answer": "Halve it.\nAnswer: 0.5"', "0.5"),
+        (r'"answer": "The answer is $\\boxed{3}$, as we saw."', "3"),
+        (r'"answer": "The answer is: 4\nor so"', "4"),
+        ('"answer": "None"', "None"),
+        ('"answer": "n/a"', "n/a"),
     ],
 )
 def test_gold_answers(load, cell, gold):
@@ -173,7 +148,7 @@ def test_custom_rewards_need_no_answer_and_tell_rows_apart(load):
         ({"question": {"text": "a"}, "answer": 1}, ":1: the question must be text"),
         ({"question": "[{'role': 'user'}]", "answer": 1}, ":1: the chat messages .* not valid JSON"),
         ({"messages": [{"role": "assistant", "content": "a"}], "answer": 1}, ":1: the last message must be the user's"),
-        ({"question": "a", "answer": {"x": 1}}, ":1: the answer must be text, a number or a list"),
+        ({"question": "a", "answer": {"x": 1}}, ": no problems: 1 answer.* are objects"),
         ({"question": "a\ud83d", "answer": 1}, ":1: .*surrogates"),
         ({"question": "a" * 100_001, "answer": 1}, ":1: a prompt of 100,001 characters is over the limit"),
         ({"question": "a", "answer": "1" * 100_001}, ":1: an answer of 100,001 characters is over the limit"),

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data import files as datafiles
-from data.files import _read_rows
+from data.files import read_rows
 
 ROWS = [{"question": 'Café, "1; 2"\nand ×?', "answer": "3"}, {"question": "Half?", "answer": r"\frac{1}{2}"}]
 
@@ -19,9 +19,7 @@ ROWS = [{"question": 'Café, "1; 2"\nand ×?', "answer": "3"}, {"question": "Hal
 def read(path, content=None, notes=None):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(
-        _read_rows(str(path), {"question", "answer"}, ([] if notes is None else notes).append, datafiles.Sources())
-    )
+    return list(read_rows(str(path), {"question", "answer"}, ([] if notes is None else notes).append, {}))
 
 
 def as_text(rows, suffix, delimiter=","):

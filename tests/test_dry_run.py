@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+from families import PHI
 from mock_hub import hub  # noqa: F401
-from test_pretrained import PHI
 from tiny import contents, flags, log, settings, write_model
 
 import train

@@ -6,15 +6,13 @@ import json
 from pathlib import Path
 
 import pytest
-from test_data import jsonl, load, parquet  # noqa: F401 (load is a fixture)
+from sample_rows import jsonl, load, parquet  # noqa: F401 (load is a fixture)
 from tiny import log
 
 import eval as evaluation
 import train
-from data import load_problems
 
 # ruff: noqa: F811
-THIRD = Path(__file__).parent / "faults" / "third"
 STORED_MODEL = Path(__file__).parent / "stored" / "inputs" / "model"  # it often answers \boxed{1} or \boxed{2}
 
 COMMANDS = [
@@ -48,13 +46,6 @@ def table(rows, delimiter=","):
 WRITERS = {"a.jsonl": jsonl, "a.parquet": parquet, "a.csv": table, "a.tsv": lambda rows: table(rows, "\t")}
 
 
-def test_the_published_fault():
-    expected = json.loads((THIRD / "expected.json").read_text())["lost-backslash.jsonl"]["golds"]
-    notes = []
-    assert [p.answer for p in load_problems(str(THIRD / "lost-backslash.jsonl"), report=notes.append)] == expected
-    assert len(notes) == 1 and "4 answer(s) had lost a backslash" in notes[0]
-
-
 @pytest.mark.parametrize("need_answer", [True, False])
 @pytest.mark.parametrize("name", WRITERS)
 def test_commands_are_restored_and_real_white_space_stays(load, name, need_answer):
@@ -62,6 +53,38 @@ def test_commands_are_restored_and_real_white_space_stays(load, name, need_answe
     rows = [{"question": f"q{n}", "answer": cell} for n, cell in enumerate(cells)]
     problems = load(WRITERS[name](rows), name=name, need_answer=need_answer)
     assert [p.answer for p in problems] == [*COMMANDS, *REAL_WHITE_SPACE, "42"]
+    assert len(load.notes) == 1 and "had lost a backslash" in load.notes[0]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "**Final Answer:** 42",
+        "The answer is **42**.",
+        "The final answer is $42$. I hope it is correct.",
+        "6 * 7 = 42\nThe answer is: 42\n\nHope this helps!",
+        "<think>6 * 7</think><answer>It is 42.</answer>",
+    ],
+)
+def test_a_gold_is_marked_as_a_response_is(load, cell):
+    rows = [{"question": "a", "answer": cell}]
+    assert load(rows)[0].answer.strip("$") == "42"
+    assert load(rows, need_answer=False)[0].answer == cell
+
+
+def test_the_end_of_a_proof_is_no_gold(load):
+    proof = "Add the terms.\nSo the answer is independent of n, which completes the proof."
+    assert len(load([{"question": "a", "solution": proof}, {"question": "b", "solution": "1"}])) == 1
+
+
+@pytest.mark.parametrize(
+    "gold", ["proof", "Proof.", "notfound", "Not found", "N/A", ["proof"], r"$\boxed{\text{proof}}$"]
+)
+def test_a_placeholder_is_no_gold(load, gold):
+    rows = [{"question": "a", "answer": gold}, {"question": "b", "answer": "a proof"}]
+    assert [p.answer for p in load(rows)] == ["a proof"]
+    assert "left out (a.jsonl:1)" in load.notes[-1]
+    assert len(load(rows, need_answer=False)) == 2
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 from mock_hub import hub  # noqa: F401 (a fixture)
-from test_data import jsonl, parquet, verl_row
+from sample_rows import jsonl, parquet, verl_row
 
 from data import load_problems
 from data.problems import dataset_name
@@ -47,14 +47,15 @@ def gold(spec, split="train"):
     return problem.answer
 
 
-def test_named_sets_load_and_are_cached(hub):
-    for repo, files in NAMED.items():
-        hub.commit(repo, files, "dataset")
+def test_named_sets_load_and_are_cached(hub, monkeypatch):
+    for repo, contents in NAMED.items():
+        hub.commit(repo, contents, "dataset")
     assert [gold(name) for name in ("dapo", "math500", "amc23", "aime24", "aime25", "gsm8k")] == list("123456")
     assert gold("gsm8k", "test") == "7"
     hub.go_offline()
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the library's retries
     assert gold("math500") == "2"
-    with pytest.raises(ValueError, match="hf://me/mine/c.csv: Cannot find the requested files"):
+    with pytest.raises(ValueError, match="hf://me/mine/c.csv: .*cannot find the requested files"):
         gold("hf://me/mine/c.csv")
 
 

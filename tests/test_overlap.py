@@ -1,163 +1,186 @@
-"""No problem of an evaluation set or of the validation set is trained on, however it is worded."""
+"""A copy of a test problem is found however it is wrapped or reworded, and a problem that only looks alike is not."""
 
+import csv
+import itertools
 import random
 
 import pytest
-from test_data import DAPO, jsonl, load, verl_row  # noqa: F401 (load is a fixture)
-from tiny import flags, settings
+from sample_rows import DAPO
 
-import rollout
-import train
-from data import load_problems
+from data import load_problems, overlap
 from data.overlap import find_twins
-from data.problems import INSTRUCTION
+from data.problems import INSTRUCTION, SOLVED_EXAMPLES
 from engine.chat import Problem
-from harness.sets import load_sets, trained_on
 
-# ruff: noqa: F811
+WRAPPERS = [
+    "{}",
+    "Solve this problem: {}",
+    "{} Show your work.",
+    "Question: {}\nAnswer:",
+    "Problem 12. {}",
+    "{}\nUse at most 200 words.",
+    "{}\n\n" + INSTRUCTION.replace("{}", "{{}}"),
+    DAPO,
+]
+FORMS = [
+    "What is {} * {}?",
+    "A farm has {} hens and buys {} more at the market. How many hens does it have now?",
+    "一个长方形的长是{}，宽是{}。求它的面积。",
+]
+
+
+def twins(train, test, **options):
+    """Problems may be given as their questions."""
+    train, test = ([Problem(p, "1") if isinstance(p, str) else p for p in side] for side in (train, test))
+    return find_twins(train, {"test": test}, **options)["test"]
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
 
 
 @pytest.mark.parametrize(
     "first, second, same",
     [
         (DAPO.format("What is $3 + 4$?"), f"what is 3+4\n\n{INSTRUCTION}", True),
-        (r"Find \(x\), a two-digit number!", r"Find $x$ a two digit number. Put it in \boxed{}.", True),
-        ("Find $x.$ Please reason step by step, and put your final answer within \\boxed{}.", "Find x", True),
+        (r"Find \(x\), a two-digit number!", r"Find $x$ a two-digit number. Put it in \boxed{}.", True),
+        ("What is 1,000 + 1{,}500?", "What is 1000 + 1500?", True),
+        (r"Find $\left| \dfrac{10}{21} \right|$.", r"Find \(|\frac{10}{21}|\).", True),
+        (
+            "Find the least prime that is a sum of two cubes.",
+            "What is the least prime that is a sum of two cubes?",
+            True,
+        ),
+        ("求三角形的面积", "请回答：求三角形的面积。", True),
+        ("What is 3 * 7?", "Solve what is 3 * 7", True),
+        ("Solve $x − 1\\,000 = 2$ Show your work.", "Solve $x - 1000 = 2$", True),
+        ("162) What is 3 * 7?", "What is 3 * 7?", True),
+        ("Why?", "WHY", True),
+        ("???", "???", True),
         ("What is 3 + 4?", "What is 3 * 4?", False),
+        ("What is 3 * 4?", "What is 3 / 4?", False),
+        ("What is 3 * 4?", "What is 4 * 3?", False),
+        ("What is 3 + 4?", "What is 3 + 4 + 0?", False),
         ("What is (3 + 4) * 5?", "What is 3 + 4 * 5?", False),
         ("What is 1.5 + 2?", "What is 15 + 2?", False),
         ("What is 5!?", "What is 5?", False),
         (r"Find \frac{1}{23}.", r"Find \frac{12}{3}.", False),
-        (DAPO.format("求三角形的面积"), DAPO.format("求正方形的面积"), False),
+        (
+            "Find the least root of x^2 + 5x + 6 over the reals.",
+            "Find the least root of x^2 - 5x + 6 over the reals.",
+            False,
+        ),
+        ("求三角形的面积", "求正方形的面积", False),
         ("Let x = 2.\n\nFind x + 1.", "Let x = 2.\n\nFind x + 2.", False),
     ],
 )
-def test_twins(first, second, same):
-    assert find_twins([Problem(first, "1")], {"test": [Problem(second, "1")]}) == {"test": {0: [0]} if same else {}}
+def test_one_problem_against_another(first, second, same):
+    assert twins([first], [second]) == twins([second], [first]) == ({0: [0]} if same else {})
 
 
-def test_an_instruction_in_any_words_is_ignored(load):
-    test = load([{"question": q, "answer": 1} for q in ("Why?", "How?")], instruction="Be brief.")
-    assert find_twins(load([verl_row("How?", "1")]), {"test": test}) == {"test": {1: [0]}}
-    assert find_twins(load([verl_row("How?", "1")]), {"test": test[1:]}, "Be brief.") == {"test": {0: [0]}}
-    opened = load([{"question": f"You are a tutor.\n{q}\nThink hard.", "answer": 1} for q in ("how?", "Who?")])
-    assert find_twins(opened, {"test": test}) == {"test": {1: [0]}}
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("count", [1, 3, 40])
+def test_a_copy_is_found_under_any_wrapper_and_other_numbers_are_not(form, count):
+    questions = [form.format(a, b) for a, b in itertools.product(range(2, 9), range(3, 13))]
+    random.Random(0).shuffle(questions)
+    for outer, inner in itertools.product(WRAPPERS, repeat=2):
+        if all(any(map(str.isdigit, wrapper)) for wrapper in (outer, inner)):  # each has numbers that the other lacks
+            continue
+        found = twins(map(outer.format, questions), map(inner.format, questions[:count]))
+        assert found == {index: [index] for index in range(count)}, (outer, inner)
 
 
-def test_problems_that_differ_only_in_the_sentence_that_asks_for_a_format_are_no_twins():
-    problems = [Problem(f"Be careful. Make {n} from 1 and 2, in <answer> tags.", "") for n in range(20)]
-    assert find_twins(problems[:-1], {"test": problems[-2:]}) == {"test": {0: [18]}}
+def test_a_mix_may_have_a_copy_under_each_wrapper():
+    train = [wrapper.format(f"What is {n} * 7?") for n in range(50) for wrapper in WRAPPERS]
+    assert twins(train, ["What is 3 * 7?"]) == {0: list(range(24, 32))}
 
 
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Loads a run's sets. Problem n of a file is "What is n * 7?", which the evaluation files shout."""
-    monkeypatch.chdir(tmp_path)
-    files = {"train": range(10), "few": [20, 21, 2, 3], "other": [5, 22], "low": range(5), "high": range(5, 10)}
-    for name, numbers in files.items():
-        form = "What is {} * 7?" if name == "train" else "WHAT  IS {}*7"
-        rows = [{"question": form.format(n), "answer": n * 7} for n in numbers]
-        (tmp_path / f"{name}.jsonl").write_bytes(jsonl(rows))
-
-    def start(stored=None, **changes):
-        said = []
-        chosen = settings(**{"data": "train.jsonl"} | changes)
-        sets = load_sets(chosen, said.append, stored)
-        start.said = "\n".join(said)
-        start.stored = vars(chosen) | sets.checksums | {"data_record": sets.record}
-        return sets
-
-    return start
+def test_the_added_instruction_is_no_part_of_a_problem():
+    instruction = "Write 2 lines, and think long and hard before you do."
+    train, test = ([f"{question}\n\n{instruction}"] for question in ("Why?", "How?"))
+    assert twins(train, test, instruction=instruction) == {}
 
 
-def numbers(problems):
-    return [int(problem.answer) // 7 for problem in problems]
+def chain_of_steps(rng):
+    steps = [rng.randint(1, 9) for _ in range(rng.randint(1, 4))]
+    start = rng.randrange(10, 300)
+    return Problem(f"Start with {start}." + "".join(f" Add {step}." for step in steps), str(start + sum(steps)))
 
 
-@pytest.mark.parametrize("limit", [0, 2])
-def test_a_whole_evaluation_set_is_left_out_whatever_its_limit(start, limit):
-    sets = start(eval_data="few.jsonl", eval_limit=limit)
-    assert numbers(sets.problems) == [0, 1, 4, 5, 6, 7, 8, 9]
-    assert numbers(sets.benchmarks["few"]) == [20, 21, 2, 3][: limit or 4]
-    assert "2 of few's 4 problems are also in --data (few.jsonl:3, few.jsonl:4), so 2 are left out" in start.said
-    assert trained_on(start.stored, {"other": load_problems("other.jsonl")} | sets.benchmarks) == {
-        "other": {0},
-        "few": set(),
-    }
+def countdown(rng):
+    target = rng.randrange(300)
+    return Problem(f"Make {target}. Use {[rng.randint(1, 4) for _ in range(rng.randint(2, 4))]}.", str(target))
 
 
-def test_a_user_may_train_on_the_test(start):
-    sets = start(eval_data="few.jsonl", train_on_test=True)
-    assert len(sets.problems) == 10 and "and are trained on" in start.said
-    assert trained_on(start.stored, sets.benchmarks) == {"few": {2, 3}}
+def signed(rng):
+    a, b = rng.randint(-30, 30), rng.randint(-30, 30)
+    return Problem(f"A line passes through the origin and ({a}, {b}), as the teacher says. Is it steep?", "yes")
 
 
-@pytest.mark.parametrize(
-    "changes, left",
-    [
-        ({"eval_data": "train.jsonl"}, 10),
-        ({"eval_data": "train.jsonl", "eval_limit": 3}, 10),
-        ({"eval_data": "train.jsonl", "validation": 3}, 7),
-        ({"eval_data": "train.jsonl,few.jsonl"}, 8),
-        ({"eval_data": "low.jsonl,high.jsonl"}, 10),
-    ],
-)
-def test_the_training_data_itself_is_called_so_and_stays(start, changes, left):
-    sets = start(**changes)
-    assert len(sets.problems) == left and "is the training data itself" in start.said
-    assert start(start.stored, **changes).benchmarks == sets.benchmarks and "is the training data itself" in start.said
+def word(rng):
+    return Problem(f"Reverse the word {''.join(rng.choices('abcdefgh', k=4))} and write it in capitals.", "")
 
 
-@pytest.mark.parametrize("train_on_test", [False, True])
-def test_validation_has_no_twin_in_training(start, train_on_test):
-    sets = start(data="train.jsonl,low.jsonl,high.jsonl", validation=4, train_on_test=train_on_test)
-    held_out = set(numbers(sets.benchmarks["validation"]))
-    assert sorted(numbers(sets.problems)) == sorted(2 * list(set(range(10)) - held_out))
-    with pytest.raises(ValueError, match="leaves no problem to train on"):
-        start(data="train.jsonl,low.jsonl,high.jsonl", validation=19)
+def rectangle(rng):
+    a, b = rng.randint(5, 40), rng.randint(5, 40)
+    asked, gold = rng.choice([("area", a * b), ("perimeter", 2 * (a + b))])
+    return Problem(f"A rectangle has length {a} cm and width {b} cm. What is its {asked}?", str(gold))
 
 
-def test_a_resume_keeps_its_problems_and_scores_an_added_set_without_them(start, tmp_path):
-    began = start(eval_data="few.jsonl")
-    for eval_data in ("", "other.jsonl", "few.jsonl,other.jsonl", "few.jsonl,other.jsonl"):
-        sets = start(start.stored, eval_data=eval_data)
-        assert (sets.problems, sets.note) == (began.problems, "")
-    assert numbers(sets.benchmarks["few"]) == [20, 21, 2, 3] and numbers(sets.benchmarks["other"]) == [22]
-    assert "1 of other's 2 problems are also in --data (other.jsonl:1); the run began with them" in start.said
-    assert len(start(start.stored, eval_data="other.jsonl", train_on_test=True).benchmarks["other"]) == 2
-
-    (tmp_path / "train.csv").write_text("problem,answer\n" + "".join(f"What is {n} * 7?,{n * 7}\n" for n in range(10)))
-    assert start(start.stored, data="train.csv").checksums["data_crc32"] == began.checksums["data_crc32"]
+def grid(rng):
+    rows = [" ".join(rng.choices("XO", k=4)) for _ in range(4)]
+    return Problem("Count the crosses:\n" + "\n".join(rows), str("".join(rows).count("X")))
 
 
-def test_a_run_on_dapo_never_samples_a_planted_problem(public_data, tiny, tmp_path, monkeypatch):
-    data = public_data / "benchmarks" / "dapo_math_17k_sample.parquet"
-    problems = load_problems(str(data))
-    before, after = DAPO.split("{}")
-    wordings = [
-        lambda text: text,
-        str.upper,
-        lambda text: "  " + text.replace(" ", "  ").lower(),
-        lambda text: text + "\nPlease reason step by step, and put your final answer within \\boxed{}.",
-        lambda text: f"Give the result in <answer> tags.\n{' '.join(text.split())}",
+def fixed_number(rng):
+    return Problem(
+        f"Tom has {rng.randrange(60)} eggs. A box holds 12. He buys {rng.randrange(60)}. Is it enough?", "no"
+    )
+
+
+@pytest.mark.parametrize("generate", [chain_of_steps, countdown, signed, word, rectangle, grid, fixed_number])
+def test_a_generated_set_loses_only_its_copies(generate):
+    rng = random.Random(0)
+    train = [generate(rng) for _ in range(3000)]
+    test = [generate(rng) for _ in range(100)]
+    copies = {index: [n for n, other in enumerate(train) if other == problem] for index, problem in enumerate(test)}
+    assert twins(train, test) == {index: found for index, found in copies.items() if found} != {}
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+@pytest.mark.parametrize("last_turns, gold", [(20, lambda n: 1), (20, str), (400, str)])
+def test_conversations_that_share_a_last_turn_are_told_apart(role, last_turns, gold):
+    problems = [
+        Problem(f"Now add {n % last_turns} to it.", str(gold(n)), history=(turn(role, f"Think of {n}."),))
+        for n in range(1000)
     ]
-    planted = random.Random(0).sample(problems, 40)
-    rows = []
-    for n, problem in enumerate(planted):
-        bare = problem.question.removeprefix(before).removesuffix(after)
-        assert len(bare) == len(problem.question) - len(before + after)
-        rows.append({"problem": wordings[n % len(wordings)](bare), "answer": problem.answer})
-    (tmp_path / "test.jsonl").write_bytes(jsonl(rows))
+    assert twins(problems[20:] + problems[:1], problems[:20]) == {0: [980]}
 
-    sampled = set()
-    respond = rollout.respond
 
-    def watched(decoder, chat, prompts, *rest):
-        sampled.update(prompt.problem.source for prompt in prompts)
-        return respond(decoder, chat, prompts, *rest)
+@pytest.mark.parametrize("history", [(), (turn("system", "Write 3 lines."),), SOLVED_EXAMPLES[:3]])
+def test_a_question_is_found_after_another_system_prompt_or_other_examples(history):
+    train = [Problem(f"What is {n} * 7?", str(n * 7), history=SOLVED_EXAMPLES) for n in range(100)]
+    assert twins(train, [Problem("What is 3 * 7?", "21", history=history)]) == {0: [3]}
 
-    monkeypatch.setattr(rollout, "respond", watched)
-    sizes = dict(max_steps=3, prompts_per_step=100, group_size=2, max_new_tokens=1, max_prompt_tokens=4096)
-    sets = dict(data=data, eval_data=tmp_path / "test.jsonl", reward="")
-    train.main(flags(tiny, tmp_path / "out", bicc=False, rcc=False, **sizes, **sets))
-    assert sampled == {problem.source for problem in problems if problem not in planted}
+
+def test_a_training_problem_is_compared_with_few_test_problems(monkeypatch):
+    compared = []
+    monkeypatch.setattr(overlap, "_are_twins", lambda *pair: compared.append(pair))
+    rng = random.Random(0)
+    twins([signed(rng) for _ in range(3000)], [signed(rng) for _ in range(300)])
+    assert len(compared) < 3000
+
+
+def test_what_dapo_holds_of_the_benchmarks(public_data):
+    def read(name):
+        return load_problems(str(public_data / "benchmarks" / name), report=lambda text: None)
+
+    train = read("dapo_math_17k.parquet")
+    tests = {name: read(f"{name}.jsonl") for name in ("math500", "amc23", "aime24", "aime25")}
+    found = find_twins(train, tests)
+    with open(public_data / "faults/fourth/amc23-in-dapo.csv") as file:
+        known = {int(row["test_line"]) - 1 for row in csv.DictReader(file)}
+    assert len(known - found["amc23"].keys()) <= 2 and len(found["math500"]) >= 15
+    assert found["aime24"] == found["aime25"] == {}
+    assert len({index for each in found.values() for indices in each.values() for index in indices}) < 150
+    assert twins(read("gsm8k_train_first2000.jsonl"), read("gsm8k_test.jsonl")) == {}

@@ -3,9 +3,10 @@ import shutil
 
 import pytest
 import torch
+from families import PHI, edit_config
 from mock_hub import hub  # noqa: F401
 from safetensors.torch import load_file, save_file
-from tiny import CPU, SIZES, SMOL, oracle, our_logits, write_model
+from tiny import BOS, CPU, END, SIZES, SMOL, oracle, our_logits, write_model
 from transformers import AutoModelForCausalLM
 
 from engine.chat import Chat, Problem
@@ -14,15 +15,6 @@ from pretrained.hub import snapshot_commit
 from pretrained.loading import export_model, read_config
 
 LLAMA3 = dict(rope_type="llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0)
-PHI = dict(
-    model_type="phi3",
-    hidden_size=64,
-    partial_rotary_factor=0.75,
-    tie_word_embeddings=True,
-    original_max_position_embeddings=64,
-    rope_scaling=dict(type="longrope", short_factor=[1, 1.1, 1.2, 1.3, 1.4, 1.5], long_factor=[1, 2, 4, 8, 16, 32]),
-    sliding_window=262144,
-)
 FAMILIES = {
     "smollm2": dict(rope_theta=100000, tie_word_embeddings=True),
     "llama3": dict(rope_theta=500.0, head_dim=16, rope_scaling=LLAMA3 | dict(original_max_position_embeddings=64)),
@@ -43,10 +35,6 @@ def ids(count):
 def gap(folder, tokens, theirs=None):
     ours = our_logits(load_model(folder, CPU, len(tokens)), tokens)
     return (ours - (theirs or oracle(folder))(torch.tensor([tokens])).logits[0]).abs().max()
-
-
-def edit_config(folder, **fields):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
 
 
 @pytest.mark.parametrize("spelling", [4, 5])
@@ -120,6 +108,26 @@ def test_export_keeps_small_updates_and_the_sources_spelling(tmp_path, family):
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["torch_dtype"] == "float32" and not {"auto_map", "rope_parameters"} & set(config)
     assert (tmp_path / "out/tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+    assert (tmp_path / "out/generation_config.json").read_bytes() == (source / "generation_config.json").read_bytes()
+
+
+@pytest.mark.parametrize("generation", [None, {"eos_token_id": BOS, "_from_model_config": True}, {"max_length": 99}])
+def test_generate_stops_an_export_where_training_did(tmp_path, generation):
+    source = write_model(tmp_path / "source", eos_token_id=BOS)  # as in a base model, only the template knows END
+    tokenizer_config = source / "tokenizer_config.json"
+    tokenizer_config.write_text(json.dumps(json.loads(tokenizer_config.read_text()) | {"eos_token": "<|bos|>"}))
+    (source / "generation_config.json").unlink()
+    if generation:
+        (source / "generation_config.json").write_text(json.dumps(generation))
+    export_model(load_model(source, CPU), source, tmp_path / "out")
+
+    def answer(folder):
+        return oracle(folder).generate(torch.tensor([[1, 2]]), max_new_tokens=3, sequence_bias=[[[END], 99.0]])[0, 2:]
+
+    assert (answer(source).tolist(), answer(tmp_path / "out").tolist()) == ([END] * 3, [END])
+    written = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert written == (generation or {"bos_token_id": BOS, "pad_token_id": END}) | {"eos_token_id": [BOS, END]}
+    assert Chat(tmp_path / "out").stop_ids == Chat(source).stop_ids
 
 
 @pytest.mark.parametrize(

@@ -6,19 +6,15 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from test_data import jsonl, load, parquet  # noqa: F401 (load is a fixture)
-from tiny import settings
+from sample_rows import jsonl, load, parquet  # noqa: F401 (load is a fixture)
 
 from data import files as datafiles
 from data import load_problems
-from data.problems import INSTRUCTION
-from harness.sets import fingerprint, load_benchmarks, load_set
+from data.problems import INSTRUCTION, set_names
 
 # ruff: noqa: F811
-FAULTS = Path(__file__).parent / "faults"
-EXPECTED = json.loads((FAULTS / "expected.json").read_text())
-SECOND = FAULTS / "second"
-SECOND_EXPECTED = json.loads((SECOND / "expected.json").read_text())
+FILES = Path(__file__).parent / "data_files"
+EXPECTED = json.loads((FILES / "expected.json").read_text())
 
 
 def pairs(problems):
@@ -26,33 +22,134 @@ def pairs(problems):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_fault_files(name):
-    problems = load_problems(str(FAULTS / name), instruction="", **EXPECTED[name]["options"])
-    assert pairs(problems) == [(p["question"], p["gold"]) for p in EXPECTED[name]["problems"]]
+def test_sample_files(name):
+    """A file may stop the load, and then `options` is the way through."""
+    expected = EXPECTED[name]
+    if "stops_with" in expected:
+        with pytest.raises(ValueError, match=expected["stops_with"]):
+            load_problems(str(FILES / name))
+    if "problems" in expected:
+        problems = load_problems(str(FILES / name), instruction="", **expected.get("options", {}))
+        assert pairs(problems) == list(map(tuple, expected["problems"]))
 
 
-def second_expected(name):
-    return [(p["question"], p["gold"]) for p in SECOND_EXPECTED[name]["problems"]]
+@pytest.mark.parametrize("content", [b"Why?,1", b"Why?,1\nOne, two?,3"])
+def test_a_table_with_no_header_is_told_to_get_one(load, content):
+    with pytest.raises(ValueError, match="needs a header that names its columns"):
+        load(content, name="a.csv")
 
 
-@pytest.mark.parametrize("name", sorted(SECOND_EXPECTED.keys() - {"no-header.tsv", "answer-null-beside-label.jsonl"}))
-def test_more_fault_files(name):
-    assert pairs(load_problems(str(SECOND / name), instruction="")) == second_expected(name)
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"data": [{"question": "a", "answer": 1}]},
+        {"id7": {"question": "a", "answer": 1}},
+        {"question": ["a", "b"], "answer": [1, 2]},
+        {"question": {"0": "a"}, "answer": {"0": 1}},
+        [],
+    ],
+)
+def test_a_json_file_of_another_layout_is_told_the_right_one(load, content):
+    with pytest.raises(ValueError, match="one list of rows with no object around it$"):
+        load(json.dumps(content).encode(), name="a.json")
 
 
-def test_an_empty_answer_column_is_named_with_the_way_through():
-    name = "answer-null-beside-label.jsonl"
-    with pytest.raises(ValueError, match="no answer in 'answer'.*--answer_column .*'label'"):
-        load_problems(str(SECOND / name))
-    assert pairs(load_problems(str(SECOND / name), instruction="", answer_column="label")) == second_expected(name)
+def turn(role, content):
+    return {"role": role, "content": content}
 
 
-def test_a_table_with_no_header_is_told_to_get_one(load):
-    table = (SECOND / "no-header.tsv").read_bytes()
-    for name, content in [("a.tsv", table), ("a.csv", b"Why?,1"), ("a.csv", b"Why?,1\nOne, two?,3")]:
-        with pytest.raises(ValueError, match="needs a header that names its columns"):
-            load(content, name=name)
-    assert pairs(load(b"question\tanswer\n" + table, name="a.tsv", instruction="")) == second_expected("no-header.tsv")
+@pytest.mark.parametrize(
+    "columns, options, question",
+    [
+        ({"Instruction": "Simplify", "input": "2/4"}, {}, "Simplify\n\n2/4"),
+        ({"instruction": "Add 2 to this.", "input": "2"}, {"question_column": "instruction"}, "Add 2 to this.\n\n2"),
+        ({"instruction": "Why?", "input": None}, {}, "Why?"),
+        ({"instruction": "Why?"}, {}, "Why?"),
+        ({"instruction": [turn("user", "Why?")]}, {}, "Why?"),
+        ({"instruction": "Be exact.", "question": "Why?"}, {}, "Be exact.\n\nWhy?"),
+        ({"instruction": "Be exact.", "prompt": "Be exact. Why?"}, {}, "Be exact. Why?"),
+        ({"instruction": None, "question": "Why?"}, {}, "Why?"),
+        ({"instruction": "Be exact.", "input": "Why?"}, {"question_template": "{question}"}, "Why?"),
+    ],
+)
+def test_an_instruction_column_opens_the_question(load, columns, options, question):
+    assert pairs(load([columns | {"answer": 1}], instruction="", **options)) == [(question, "1")]
+
+
+@pytest.mark.parametrize(
+    "columns, options, system",
+    [
+        ({"system": "Be exact."}, {}, "Be exact."),
+        ({"System Prompt": "Be exact."}, {"question_template": "{question}"}, "Be exact."),
+        ({"system": "Be exact."}, {"question_template": "{system} {question}"}, None),
+        ({"sys_prompt": [turn("system", "Be exact.")]}, {}, "Be exact."),
+        ({"system": None}, {}, None),
+        ({"system": "Be exact.", "prompt": [turn("system", "Be brief."), turn("user", "Why?")]}, {}, "Be brief."),
+    ],
+)
+def test_a_system_column_is_the_system_turn(load, columns, options, system):
+    [problem] = load([{"prompt": "Why?", "answer": 1} | columns], **options)
+    assert problem.history == ((turn("system", system),) if system else ())
+    assert bool(load.notes) == (system == "Be brief.")
+
+
+@pytest.mark.parametrize(
+    "column, cell",
+    [
+        ("tools", [{"type": "function", "function": {"name": "add"}}]),
+        ("chat_template_kwargs", {"enable_thinking": False}),
+        ("image", {"bytes": None, "path": "a.png"}),
+        ("image_2", "a.png"),
+        ("question_image", "a.png"),
+        ("history", [["Hi.", "Hello."]]),
+    ],
+)
+def test_a_column_that_cannot_reach_the_model_stops_unless_it_is_empty(load, column, cell):
+    empty_cells = [None, "", [], {}, "[]", [None], {"bytes": None, "path": None}, float("nan")]
+    rows = [{"question": f"q{n}", "answer": 1, column: value} for n, value in enumerate([*empty_cells, cell])]
+    assert len(load(rows[:-1])) == 8
+    with pytest.raises(ValueError, match=f"a.jsonl:9: .*'{column}'.*--question_template='{{question}}'"):
+        load(rows)
+    assert len(load(rows, question_template="{question}")) == 9
+
+
+@pytest.mark.parametrize("reply", ["", " \n", None, [], [{"type": "text", "text": ""}]])
+def test_text_parts_are_joined_and_an_empty_reply_is_dropped(load, reply):
+    parts = [{"type": "text", "text": "Al has 9.", "image": None}, {"type": "text", "text": "Why?"}]
+    turns = [turn("system", parts[:1]), turn("user", parts), turn("assistant", reply)]
+    [problem] = load([{"prompt": turns, "answer": 1}], instruction="")
+    assert (problem.question, problem.history) == ("Al has 9.\nWhy?", (turn("system", "Al has 9."),))
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [turn("user", [{"type": "image", "text": None}, {"type": "text", "text": "Why?"}])],
+        [turn("user", [{"type": "image", "text": ""}, {"type": "text", "text": "Why?"}])],
+        [turn("user", "Why?") | {"images": ["a.png"]}],
+        [{"role": "system", "text": "Work modulo 5."}, turn("user", "Why?")],
+        [turn("user", "Why?"), turn("assistant", "") | {"tool_calls": [{"name": "add"}]}],
+    ],
+)
+def test_a_message_with_more_than_text_stops(load, turns):
+    with pytest.raises(ValueError, match="a.jsonl:1: .*no image or tool call"):
+        load([{"prompt": turns, "answer": 1}])
+
+
+def test_a_question_that_points_to_an_image_stops(load):
+    with pytest.raises(ValueError, match="a.jsonl:1: .*<image>"):
+        load([{"question": "<image> Find x.", "answer": 1}])
+
+
+@pytest.mark.parametrize("gold, choices", [(1, ["1", "0"]), (1, ["A) $1$", "B) $0$"]), ("1", ["1", "0"]), (2, [2, 1])])
+def test_golds_that_fit_as_index_and_as_value_stop_unless_another_row_decides(load, gold, choices):
+    row = {"question": "a", "choices": choices, "answer": gold}
+    with pytest.raises(ValueError, match="every answer is both an option and an index"):
+        load([row])
+    if gold == 1:
+        assert [p.answer for p in load([row, {"question": "b", "choices": ["7", "8"], "answer": 0}])] == ["B", "A"]
+    else:
+        assert [p.answer for p in load([row, {"question": "b", "choices": [7, 8], "answer": 8}])] == [str(gold), "8"]
 
 
 @pytest.mark.parametrize(
@@ -127,8 +224,7 @@ def test_commas_mix_sets(tmp_path, monkeypatch):
         ({"Context": "Al has 9", "answer": 1}, "Al has 9 Which?", "1"),
         ({"passage": "Al has 9.", "options": ["(A)7", "(B)8"], "answer": "B"}, "Al has 9. Which?\n(A)7\n(B)8", "B"),
         ({"Choices": ["7", "8"], "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
-        ({"choices": ["1", "0"], "answer": 1}, "Which?\nA) 1\nB) 0", "B"),
-        ({"choices": ["1", "0"], "answer": "1"}, "Which?\nA) 1\nB) 0", "1"),
+        ({"choices": ["7", "0"], "answer": 1}, "Which?\nA) 7\nB) 0", "B"),
         ({"choices": [7, 8], "answer": 8}, "Which?\nA) 7\nB) 8", "8"),
         ({"choices": "['7' '8']", "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
         ({"options": {"A": 7, "B": 8, "C": None}, "answer": "B"}, "Which?\nA) 7\nB) 8", "B"),
@@ -271,21 +367,15 @@ def test_a_question_that_only_mentions_tokens_keeps_every_word(load):
     assert load([{"question": text, "answer": 2}], instruction="")[0].question == text
 
 
-def test_the_flags_reach_the_loader_and_the_fingerprint(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(jsonl([{"question": "Why?", "answer": 1}]))
-    flags = ({}, {"raw_prompts": True}, {"raw_prompts": True, "question_template": "Q: {question}\nA: "})
-    sets = [load_set(str(tmp_path / "a.jsonl"), "train", settings(instruction="", **extra), print) for extra in flags]
-    assert [p.question.join(p.frame) for [p] in sets[1:]] == ["Why?", "Q: Why?\nA: "]
-    assert [p.cue for [p] in sets] == ["", "", "\nA: "]
-    assert len({fingerprint(problems, False) for problems in sets}) == 3
+def test_a_raw_prompt_knows_its_templates_cue(load):
+    [problem] = load([{"question": "Why?", "answer": 1}], raw_prompts=True, question_template="Q: {question}\nA: ")
+    assert (problem.question.join(problem.frame), problem.cue) == ("Q: Why?\nA: ", "\nA: ")
 
 
 def test_lone_surrogates_are_named(load):
     turns = [{"role": "system", "content": "\ud83d"}, {"role": "user", "content": "Why?"}]
     with pytest.raises(ValueError, match="a.jsonl:1: .*surrogate"):
         load([{"prompt": turns, "answer": 1}])
-    with pytest.raises(ValueError, match="--instruction .*surrogate"):
-        load_set("arithmetic", "train", settings(instruction="\udcff"), print)
 
 
 def write(folder, names):
@@ -340,9 +430,5 @@ def test_bad_and_oversized_gzip(load, monkeypatch):
         load(packed, name="a.jsonl.gz")
 
 
-def test_evaluation_files_of_one_name_are_told_apart(tmp_path):
-    names = "a/test.jsonl b/test.jsonl b/dev.jsonl.gz"
-    write(tmp_path, names)
-    sets = load_benchmarks(",".join(str(tmp_path / name) for name in names.split()), 0, settings(instruction=""), print)
-    assert list(sets) == ["a-test.jsonl", "b-test.jsonl", "dev"]
-    assert [problem.question for [problem] in sets.values()] == names.split()
+def test_evaluation_files_of_one_name_are_told_apart():
+    assert list(set_names("a/test.jsonl,b/test.jsonl,b/dev.jsonl.gz")) == ["a-test.jsonl", "b-test.jsonl", "dev"]

@@ -18,7 +18,7 @@ import eval as evaluation
 import train
 from engine.chat import Chat
 from harness import resume
-from harness.settings import train_defaults
+from harness.settings import DESCRIPTION, train_defaults
 from pretrained.loading import read_config
 
 SMALL = dict(prompts_per_step=2, max_new_tokens=4)
@@ -89,7 +89,7 @@ def test_a_released_run_goes_on_with_the_tokenizer_read_as_it_is(go, tmp_path):
     with edited_config(tmp_path / "out") as config:
         as_released(config)
         config["model's config or tokenizer_crc32"] = zlib.crc32(json.dumps(parts).encode())
-    assert [change["setting"] for change in go(2, source)["changes"]] == ["version"]
+    assert [change["setting"] for change in go(2, source)["changes"]] == ["version", DESCRIPTION]
 
 
 def with_a_comment_in_the_template(model):

@@ -218,7 +218,7 @@ def test_the_papers_presets_run_on_dapo(public_data, tmp_path, preset, config):
         ]
     )
     rows = log(tmp_path / "out")
-    assert [row["step"] for row in rows] == [0, 1, 2] and rows[2]["eval/aime25/samples"] == 32
+    assert [row["step"] for row in rows] == [0, 1, 2] and rows[2]["eval/aime25/samples"] == 4
     assert rows[2]["grad_norm"] > 0 and rows[2]["context/tokens"] > 0
 
 

@@ -13,10 +13,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from families import NATIVE, TEXT, TOWERS, own_class, write_family
+from families import NATIVE, PHI, TEXT, TOWERS, edit_config, own_class, write_family
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from test_pretrained import PHI, edit_config
 from tiny import CPU, END, ROOT, SMOL, flags, log, oracle, oracle_logp, relative_error, run, saved, weights, write_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
