@@ -30,6 +30,8 @@ def is_correct(response: str, gold: str, strict: bool = True, question: str = ""
 
     Given the `question`, a copy of its formula is wrong, and so is a list in another order than it asks for.
     """
+    if gold.lstrip("$").startswith(("[", "(")):  # beside such a gold, a JSON array of numbers keeps its brackets
+        response = _re(r"""(?i)(answer["'] ?: ?)(\[[-\d.,\s]*+\])""").sub(r'\1"\2"', response)
     answer = extract_answer(response, strict)
     if answer is None or not same_answer(answer, gold):
         return False
@@ -140,8 +142,9 @@ _MARKER = _re(
 )
 _JSON_STRING = r"""(?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')"""
 _JSON_KEY = _re(r"""(?ir)[{,]\s{0,40}["'](?:final[ _]?)?answer["'] ?:""")
-_JSON_REST = _re(  # the key's value, and all up to the brace that closes its object
-    rf"""\s*(?P<value>{_JSON_STRING}|\[[^]]*\]|[^][{{}},"']++)(?P<rest>(?:{_JSON_STRING}|[^{{}}"']|\{{(?&rest))*+\}})"""
+_JSON_REST = _re(  # the key's value, if that is a literal and no code, and all up to the brace that closes its object
+    rf"""(?x) \s* (?P<value> {_JSON_STRING} | [-+.\d][-+./\deE]*+ | (?i:true|false|null|none)
+    | \[ (?:[\s,]|(?&value))*+ \] ) (?=\s*[,}}]) (?P<rest> (?:{_JSON_STRING}|[^{{}}"']|\{{(?&rest))*+ \}} )"""
 )
 _MARKUP = _re(r"<\|?[\w ]{1,30}\|>|</?(?:answer|s)>|<<[^<>\n]{1,80}>>")  # special tokens, tags and GSM8K's calculator
 # Two stars between operands are Python's power, unless they are the last on a line where Markdown's bold is open.
@@ -237,9 +240,15 @@ def _json_as_tags(text: str) -> str:
     found = key and _JSON_REST.match(text, key.end(), key.end() + _MAX_BOX)
     if not found:
         return text
-    # A JSON parser would read the \f of a \frac that is not escaped as a form feed.
-    escape = _re(r"""\\u([0-9a-fA-F]{4})|\\([\\/"])""")
-    value = escape.sub(lambda m: m[2] or chr(int(m[1], 16)), found["value"].strip("\"'"))
+    earlier = _JSON_KEY.search(text, endpos=key.start())
+    if earlier and _re(r"""\}[\s,]*+(?:or\s*+)?\{\s*+["']""").search(text, earlier.end(), key.end()):
+        return ""  # several such objects side by side are a hedge
+
+    # An array is a list of its entries. A JSON parser would read the \f of a \frac that is not escaped as a form feed.
+    value = _re(r"(?s)^\[(.*)\]$").sub(lambda array: " ".join(array[1].split()), found["value"])
+    value = _re(_JSON_STRING).sub(lambda string: string[0][1:-1], value)
+    escape = _re(r"""\\u([0-9a-fA-F]{4})|\\([\\/"])|\\[nrt](?![a-z])""")
+    value = escape.sub(lambda m: chr(int(m[1], 16)) if m[1] else m[2] or " ", value)
     return f"<answer>{value}</answer>{text[found.end() :]}"
 
 
