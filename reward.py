@@ -108,7 +108,8 @@ _re = cache(regex.compile)  # regex's own cache takes longer than most matches h
 # A value may stand beside any noun, as in "5 apples". Nouns cannot be listed, so these are the words that it may not
 # stand beside: those that deny or hedge it, and those that make another number of it.
 _NEGATION = r"""(?ix: n['’]t\b | \b(?: not|no|never|neither|nor|cannot(?![ ]be[ ]determined)|wrong\w*|incorrect\w*|false
-    |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|nobody|doubt|maybe|perhaps|possibly )\b )"""
+    |untrue|invalid|impossible|unlikely|fail\w*|mistake\w*|reject\w*|nobody|nothing
+    |none(?![ ]of[ ]the(?:se|[ ]above)\W*$)|doubt|maybe|perhaps|possibly )\b )"""
 _DOUBT = rf"""(?ix: {_NEGATION} | \b(?: either|exclud\w+|eliminated|ruled|except|but|unless|if|suppose|assum\w+|guess
     |extraneous|bound|than|at[ ](?:least|most)|otherwise|else|alternatively|for[ ]all|twice
     |(?:double|triple|half)[ ]the|(?:half|square|cube)[ ]of )\b )"""
@@ -186,6 +187,14 @@ _LISTED = _re(  # all that may stand between the boxes of one list
 )
 _NAMED = _re(r"(?<=[$(\[,\n]\s*|[a-z]{2} |^)[a-zA-Z](?:_\{?\w+\}?)? *= *$")  # the "x =" before a box
 _ASSERTION = _re(r"(?i)(?:\b(?<!there )(?:is|are|be|equals|get|so)(?: indeed| equal to| exactly)?|:)\s*$")
+_PREMISE = _re(  # what leads up to a result: all before a "so", and an opening such as "After 3 days,"
+    r"""(?isx) (?: .* [,;.][ ] (?:and[ ])? (?:so|thus|hence|therefore) \b,? )? \s*
+    (?: (?:after|before|in|on|at|with|for|from|by|of|out|if|when|since|as|given|\w+ing)[ ] [^\n]*? ,[ ] )?"""
+)
+_ASIDE = _re(  # the start of a value that only describes something, as in "trays that are 7 inches wide" or "for n = 7"
+    r"(?<=\pL (?:that|which|who|whose \w+) (?:is|are) )|(?<=\w (?:for|with|at|if|when|where) )[$\\( ]*\pL ?="
+)
+_QUALIFIER = _re(r"\b(?:(?:who|that|which) .*|(?:of|with|for|in) (?:(?! is ).)*) (?:is|are|equals) ")  # of a subject
 
 
 def box_content(text: str, start: int) -> str | None:
@@ -281,7 +290,7 @@ def _marked_answer(text: str) -> str | None:
     if not _re(r"\d").search(answer):
         return answer
     # "All reals except 3" may be the gold's own words. But the parser would take what follows an "is" for the value.
-    return "" if _re(r"\b(?:is|are|equals)\b").search(prose) else prose
+    return "" if _re(r"\b(?:is|are|equals)\b|^[^=]*\d \pL[^=]*+=").search(prose) else prose
 
 
 def _closing_answer(text: str, marked: bool = False) -> str | None:
@@ -299,19 +308,24 @@ def _closing_answer(text: str, marked: bool = False) -> str | None:
     _, last_end = spans[-1]
     if _re(r"[^.!\n]*\?").match(text[last_end:]):  # a question states nothing
         return None
+    if marked:
+        premise = _PREMISE.match(text)
+        spans = [(start, end) for start, end in spans if start >= premise.end()] or spans
 
     # Prefer "... is 56" and "... = 56", then "56 is the ...", to a number that merely comes last.
     stated = [
         (start, end)
         for start, end in spans
         if "=" in text[start:end] or _ASSERTION.search(_text_before(text, start, _BESIDE))
+        if not _ASIDE.match(text, start)
     ]
     subjects = [(start, end) for start, end in spans if text.startswith(" is the ", end)]
     candidates = stated or subjects or spans
     start, end = candidates[-1]
     formula = text[start:end]
 
-    if _is_denied(text, start, end) or (marked and _has_rival(text, spans, candidates)):
+    must_stand_out = marked or _ASIDE.match(text, start)
+    if _is_denied(text, start, end) or (must_stand_out and _has_rival(text, spans, candidates)):
         return None
     if shortened and start < 2:  # the formula may have begun before the part that was searched
         return None
@@ -323,7 +337,7 @@ def _closing_answer(text: str, marked: bool = False) -> str | None:
 def _is_denied(text: str, start: int, end: int) -> bool:
     """Whether the clause around the value from `start` to `end` denies or changes it."""
     clause = _CLAUSE_END.split(text[:start])[-1]
-    clause = _re(r"\b(?:who|that|which) .* (?:is|are) ").sub("", clause)  # "those who failed are 8" denies nothing
+    clause = _QUALIFIER.sub("", clause)  # "the number of days with no rain is 8" denies nothing
     before = _text_before(text, start, _BESIDE)
     return bool(_re(_NEGATION).search(clause) or _DENIAL.search(before) or _RETRACTION.match(text, end))
 

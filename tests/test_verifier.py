@@ -251,6 +251,48 @@ def test_gpt_oss_without_reasoning_or_without_special_tokens():
     assert extract_answer(r"Perhaps \boxed{5}.<|end|><|start|>assistant") is None
 
 
+SENTENCE_FRAMES = [("<answer>@</answer>", True), ("Answer: @", True), ("@", False)]
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "The probability of not winning is 36%.",
+        "The number of days with no rain is 36.",
+        "The number of failed tests is 36.",
+        "The count of pupils who are not tall is 36.",
+        "After 3 days, the total is 36.",
+        "With 4 rows of 9, she has 36 plants.",
+        "The side is 6, so the area is 36.",
+        "The side is 6, and therefore the area is 36.",
+        "The area is 36 for n = 6.",
+    ],
+)
+@pytest.mark.parametrize("frame, strict", SENTENCE_FRAMES)
+def test_a_subject_or_a_premise_does_not_hide_the_result(sentence, frame, strict):
+    paid = [n for n in ("3", "4", "6", "9", "36") if is_correct(frame.replace("@", sentence), n, strict)]
+    assert paid == ["36"]
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "It takes 28 minutes to bake trays that are 7 inches wide.",
+        "It takes 28 minutes to bake trays whose width is 7.",
+        "It takes 28 minutes for n = 7.",
+        "It takes 28 minutes when $n = 7$.",
+        "None of them has 7 trays.",
+        "None of these is 7.",
+        "The number of trays is not 7.",
+        "I do not think the number of trays is 7.",
+        "The side is 6, so the area is not 7.",
+    ],
+)
+@pytest.mark.parametrize("frame, strict", SENTENCE_FRAMES)
+def test_an_aside_or_a_denied_number_is_no_result(sentence, frame, strict):
+    assert not is_correct(frame.replace("@", sentence), "7", strict)
+
+
 def test_a_numbered_heading_is_no_marker():
     assert extract_answer("#### 3. Add the parts") is None
 
