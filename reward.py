@@ -32,6 +32,8 @@ def is_correct(response: str, gold: str, strict: bool = True, question: str = ""
     """
     if gold.lstrip("$").startswith(("[", "(")):  # beside such a gold, a JSON array of numbers keeps its brackets
         response = _re(r"""(?i)(answer["'] ?: ?)(\[[-\d.,\s]*+\])""").sub(r'\1"\2"', response)
+    if ";" in gold and "," not in gold and _last_word_on_order(question) == "any":
+        gold = _re(r"(?<!\\);").sub(", ", gold)
     answer = extract_answer(response, strict)
     if answer is None or not same_answer(answer, gold):
         return False
@@ -1523,7 +1525,7 @@ def _unrounded(token: str) -> str:
     return token
 
 
-def _agree(ours: list[str], theirs: list[str], budget: _Budget | None = None) -> bool:
+def _agree(ours: list[str], theirs: list[str], budget: _Budget | None = None, ordered: bool = False) -> bool:
     """Whether two answers are the same wherever both have a value, as ln(x^2) and 2 ln x are."""
     if budget and budget.left <= 0:
         return False
@@ -1552,7 +1554,7 @@ def _agree(ours: list[str], theirs: list[str], budget: _Budget | None = None) ->
             gold = _read_answer(theirs, their_calculator, point, domain)
             if answer is None or gold is None or (answer is _UNDEFINED and gold is _UNDEFINED):
                 continue
-            if not _same_list(answer, gold):
+            if not _same_list(answer, gold, ordered):
                 return False
             compared = True
     except (ValueError, ArithmeticError):
@@ -1699,16 +1701,25 @@ def _as_intervals(items: list[_Item]) -> list[_Item]:
     return [replace(items[0], value=_Group("()", pair)) for pair in itertools.pairwise(ends)]
 
 
-def _same_list(answer: list[_Item], gold: list[_Item]) -> bool:
+def _is_tuple(value: _Value) -> bool:
+    return isinstance(value, _Group) and value.kind == "()" and not {"∞", "-∞"} & set(value.items)
+
+
+def _same_list(answer: list[_Item], gold: list[_Item], ordered: bool) -> bool:
+    """Whether the items match, each at its own position if they are `ordered`."""
     if len(answer) != len(gold):
         answer, gold = _as_intervals(answer), _as_intervals(gold)
     if len(answer) != len(gold):
         return _matched(_solutions(answer), _solutions(gold), _same_solution)
     if len(gold) == 1 or any(item.value == "…" for item in gold):  # an ellipsis makes the order matter
         return all(map(_same_item, answer, gold))
-    semicolons = [index for index, item in enumerate(gold) if item.joint == ";"]
-    if semicolons and not all(item.name for item in gold):  # only their order tells the answers to blanks apart
-        blanks = itertools.pairwise([0, *semicolons, len(gold)])
+
+    # Only their order tells the answers to blanks apart. But semicolons between tuples just set off their commas.
+    separators = {",", ";", "and", "or"} if ordered else {";"}
+    starts = [index for index, item in enumerate(gold) if item.joint in separators]
+    are_tuples = all(_is_tuple(item.value) for item in gold)
+    if starts and not all(item.name for item in gold) and (ordered or not are_tuples):
+        blanks = itertools.pairwise([0, *starts, len(gold)])
         return all(_matched(answer[start:end], gold[start:end], _same_item) for start, end in blanks)
 
     our_tags = set(map(_tag, answer)) - {""}
@@ -1737,12 +1748,17 @@ _MAX_QUESTION = 2_000  # characters that are read at each end of a question
 _MAX_FORMULAS = 64  # of a question
 _MAX_QUESTION_WORK = 6_000  # for comparing all of them with the gold
 _LAYOUT = _OPENERS | _CLOSERS | {"+", "*", ",", "&", "\\\\"}  # the tokens that make no other form of a value
-_ANY_ORDER = _re(r"(?i)\b(?:any|no particular) order|\border (?:does|is) ?(?:not|n['’]t|irrelevant)")
-_EXTREME = r"(?:the[ ])?(?:\w+est|least|most)\b"
-_ORDER = _re(
-    rf"""(?ix) (?:creasing|scending|ical)[ ]order | \bin[ ](?:that[ ]|this[ ])?order\b(?![ ](?:to|for|that))
+_REQUEST = _re(  # marks a sentence that asks for something
+    r"""(?ix) [?？求请把将] | \b(?:find|give|list|return|write|put|enter|state|name|compute|calculate|determine|express
+    |output|print|report|provide|answers?)\b | (?:^|[,:]|\b(?:please|and|then|now))\W*(?:sort|order|rank|arrange)\b"""
+)
+_EXTREME = r"(?:the[ ])?(?:\w+est|least|most|(?:low|high|small|big+|large?)(?:er)?)\b"
+_ORDER = _re(  # the words on order; "ordered pairs", "the rank of" and "in order to" are none
+    rf"""(?ix) (?P<any> \b(?:any|no[ ]particular)[ ]order | \border[ ](?:does|is)[ ]?(?:not|n['’]t|irrelevant) )
+    | \b(?<!of[ ]|-) (?:sort|order|rank|arrange)(?:e?d)?\b (?![ ](?:of|to|for|that|pair|triple|quadruple|\S*tuple))
+    | \bin[ ](?:the[ ]|\w+ing[ ])?order[ ]of | scending | (?:creasing|alphabetical|chronological)ly | [升降排]序
     | \b{_EXTREME}[ ](?:to[ ]{_EXTREME}|first) | (?:start|beginn)ing[ ](?:with|from)[ ]{_EXTREME}
-    | \bsort\b(?![ ]of) | (?-i:\b(?:Order|Rank|Arrange)\b) | [从由][大小高低]到[大小高低] | [升降排]序"""
+    | [从由][大小高低]到[大小高低]"""
 )
 # A formula in plain text ends at punctuation, an item's label or a word. Two letters beside an operator are a product.
 _OPERATOR_WORD = r"(?:and|times|plus|minus|multiplied|divided|(?<=ed[ ])by|sqrt|abs|a?(?:sin|cos|tan)|log|ln|exp|pi)"
@@ -1764,10 +1780,8 @@ class _Form(NamedTuple):
 def _does_what_is_asked(answer: str, gold: str, question: str) -> bool:
     """Whether an answer of the gold's value also has the order and the form that the question is about."""
     ours, theirs = _tokenize_both(answer, gold)
-    if len(question) > 2 * _MAX_QUESTION:
-        question = question[:_MAX_QUESTION] + "\n" + question[-_MAX_QUESTION:]
-    blanks = _as_blanks(theirs)
-    in_other_order = blanks != theirs and not _agree(ours, blanks) and _agree(ours, theirs)
+    question = _both_ends(question)
+    in_other_order = not _JOINTS.isdisjoint(theirs) and _agree(ours, theirs) and not _agree(ours, theirs, ordered=True)
     if in_other_order and _asks_for_order(question, tuple(theirs)):
         return False
 
@@ -1782,24 +1796,36 @@ def _does_what_is_asked(answer: str, gold: str, question: str) -> bool:
     return True
 
 
-def _as_blanks(tokens: list[str]) -> list[str]:
-    """A list with semicolons between its entries, so that their order counts."""
-    entries, _ = _split(tokens, _JOINTS)
-    return [token for entry in entries for token in (";", *entry)][1:]
+def _both_ends(question: str) -> str:
+    if len(question) <= 2 * _MAX_QUESTION:
+        return question
+    return question[:_MAX_QUESTION] + "\n" + question[-_MAX_QUESTION:]
+
+
+def _last_word_on_order(question: str) -> str:
+    """What the question says last of the answer's order: "any", "fixed" or nothing.
+
+    A sentence that only leads up to a request, such as "A, B and C lie on a line in that order", does not count.
+    """
+    sentences = _re(r"(?<=[.?!]\s|[。？])").split(_both_ends(question))
+    requests = [index for index, sentence in enumerate(sentences) if _REQUEST.search(sentence)]
+    last = max(requests, default=0)
+    asking = [sentence for index, sentence in enumerate(sentences) if index in requests or index >= last]
+    cues = ["any" if cue["any"] else "fixed" for cue in _ORDER.finditer("".join(asking))]
+    return cues[-1] if cues else ""
 
 
 @lru_cache(maxsize=256)
 def _asks_for_order(question: str, gold: tuple[str, ...]) -> bool:
-    """Whether the question says so, or lists the gold's own items in another order."""
-    items = list(gold)
-    blanks = _as_blanks(items)
-    if _ANY_ORDER.search(question) or not _agree(items, blanks):  # a union or a pair of bounds has no order
-        return False
-    if _ORDER.search(question):
+    """Whether the question says so, has blanks for the gold's parts, or lists the gold's items in another order."""
+    if cue := _last_word_on_order(question):
+        return cue == "fixed"
+    if ";" in gold and _re(r"___|\\underline").search(question):
         return True
+    items = list(gold)
     budget = _Budget(_MAX_QUESTION_WORK)
     listed = next((tokens for tokens in _question_formulas(question) if _agree(tokens, items, budget)), items)
-    return not _agree(listed, blanks)
+    return not _agree(listed, items, ordered=True)
 
 
 @lru_cache(maxsize=256)
