@@ -13,7 +13,7 @@ import itertools
 import math
 import random
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -1748,6 +1748,16 @@ _MAX_QUESTION = 2_000  # characters that are read at each end of a question
 _MAX_FORMULAS = 64  # of a question
 _MAX_QUESTION_WORK = 6_000  # for comparing all of them with the gold
 _LAYOUT = _OPENERS | _CLOSERS | {"+", "*", ",", "&", "\\\\"}  # the tokens that make no other form of a value
+_NUMERAL = _re(r"\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})++(?!\d)(?:\.\d++)?|\d{0,600}\.?\d{1,600}")
+_REPEATED = _re(  # a factor and its repeats, as in "x * x"
+    r"(?<!\S|[\^_/] |frac )(?P<base>\([^()]*\)|\w+)(?P<again>(?: \*|(?<!\d)) (?P=base)(?!\S| \^))+"
+)
+# A large count is often left as a power, a factorial or a binomial. These copy only a question that speaks of them.
+_COUNTING = {
+    "^": r"\d ?(?:\^(?!\W*circ)|\*\*|[⁰¹²³⁴-⁹])|power|raised",
+    "!": r"\d!|factorial",
+    r"\binom": r"binom|\d\W*choose",
+}
 _REQUEST = _re(  # marks a sentence that asks for something
     r"""(?ix) [?？求请把将] | \b(?:find|give|list|return|write|put|enter|state|name|compute|calculate|determine|express
     |output|print|report|provide|answers?)\b | (?:^|[,:]|\b(?:please|and|then|now))\W*(?:sort|order|rank|arrange)\b"""
@@ -1761,9 +1771,10 @@ _ORDER = _re(  # the words on order; "ordered pairs", "the rank of" and "in orde
     | [从由][大小高低]到[大小高低]"""
 )
 # A formula in plain text ends at punctuation, an item's label or a word. Two letters beside an operator are a product.
-_OPERATOR_WORD = r"(?:and|times|plus|minus|multiplied|divided|(?<=ed[ ])by|sqrt|abs|a?(?:sin|cos|tan)|log|ln|exp|pi)"
+_OPERATOR_WORD = r"(?:and|or|times|plus|minus|multiplied|divided|(?<=ed[ ])by|sqrt|abs|a?(?:sin|cos|tan)|log|ln|exp|pi)"
 _PROSE = _re(
-    rf"""(?xm) [.:](?=\s|$) | (?<=\pL): | [?"`“”&\n。？：\p{{Lo}}] | (?<!\S)' | (?<=\d)' | \\[][()] | ^[-*][ ]
+    rf"""(?xm) [.:](?=\s|$) | (?<=\pL): | [?"`“”&\n。？：—À-ÖØ-öø-ɏ\p{{Cyrillic}}\p{{Lo}}] | (?<!\S)' | (?<=\d)'
+    | \\[][()] | ^[-*][ ] | ^\(?\d+\)[ ](?![-+*/^])
     | \\(?:begin|end)\{{\w+\*?\}} | (?<!\S)\(?[a-eA-E]\)[ ](?![-+*/^])
     | \(? (?:\ba[ ])? (?<![\\\w]) (?!{_OPERATOR_WORD}(?!\pL))
       (?: \pL++['’]\pL++ | \pL{{3,}}+ | (?<![-+*/^=][ ]?) \pL\pL\b (?![-()]|[ ]-[ ]|[ ]?[+*/^=]) ) \)?"""
@@ -1773,7 +1784,7 @@ _PROSE = _re(
 class _Form(NamedTuple):
     """How a value is written, whatever the order of its terms and factors."""
 
-    symbols: list[str]
+    symbols: Counter[str]
     is_plain_number: bool
 
 
@@ -1785,13 +1796,14 @@ def _does_what_is_asked(answer: str, gold: str, question: str) -> bool:
     if in_other_order and _asks_for_order(question, tuple(theirs)):
         return False
 
-    # Where the question holds a formula of the gold's value, equal value proves nothing, and the form decides.
     budget = _Budget(2 * _MAX_QUESTION_WORK)
     for entry, wanted, tasks in _tasks(question, tuple(map(_unrounded, theirs))):
         offered = _forms(ours, entry, budget)
-        if not offered and budget.left > 0:  # the answer has another shape, as "2, -2" has beside ±2
+        if not offered and (budget.left > 0 or not tasks):  # the answer has another shape, as "2, -2" has beside ±2
             continue
-        if not any(form == wanted or all(_is_result(form, wanted, task) for task in tasks) for form in offered):
+        # Where the question holds a formula of the gold's value, equal value proves nothing, and the form decides.
+        results = [form for form in offered if all(_is_result(form, wanted, task) for task in tasks)]
+        if all(wanted.is_plain_number and _restates(form, question) for form in results):
             return False
     return True
 
@@ -1830,16 +1842,19 @@ def _asks_for_order(question: str, gold: tuple[str, ...]) -> bool:
 
 @lru_cache(maxsize=256)
 def _tasks(question: str, gold: tuple[str, ...]) -> list[tuple[list[str], _Form, list[_Form]]]:
-    """The gold's entries whose value the question holds in other forms, each with its own form and those."""
+    """The gold's entries, each with its own form and the other forms in which the question holds its value."""
     entries, _ = _split(list(gold), _JOINTS)
     formulas = _question_formulas(question)
+    # A list that is longer than the gold offers a choice, as "3/4 or 0.7" does, so its numbers set no task.
+    lists = [_split(tokens, _JOINTS)[0] for tokens in formulas]
+    choices = [_form(item) for items in lists if sum(map(bool, items)) > len(entries) for item in items[:_MAX_ITEMS]]
+    numbers = [form for form in choices if form.is_plain_number]
     budget = _Budget(_MAX_QUESTION_WORK)
     found = []
     for entry in entries:
-        own = _forms(entry, entry, budget)
-        others = [form for tokens in formulas for form in _forms(tokens, entry, budget) if form not in own]
-        if own and others:
-            found.append((entry, own[-1], others))
+        if own := _forms(entry, entry, _Budget(_MAX_QUESTION_WORK)):
+            held = [form for tokens in formulas for form in _forms(tokens, entry, budget)]
+            found.append((entry, own[0], [form for form in held if form not in own + numbers]))
     return found
 
 
@@ -1859,7 +1874,7 @@ def _forms(tokens: list[str], gold: list[str], budget: _Budget) -> list[_Form]:
     entries, _ = _split(tokens, _JOINTS)
     for entry in entries:
         sides, relations = _split(entry, ("=", "≈"))
-        equal = [side for side in sides if _agree(side, gold, budget)]
+        equal = [side for side in reversed(sides) if _agree(side, gold, budget)]
         if relations and not equal and _agree(entry, gold, budget):
             equal = [entry]
         forms += [_form(side) for side in equal]
@@ -1870,14 +1885,26 @@ def _form(tokens: list[str]) -> _Form:
     """The numbers, letters and operators, without units, brackets and the signs that a new order can add or drop."""
     quantity, _ = _strip_unit(tokens)
     text = _re(r"\\frac 1 (?=\d+ [\p{L}\\(])").sub("/ ", _spelling(quantity))  # a third of x is x/3
-    text = _re(r"\d*\.?\d+").sub(lambda numeral: f"{Decimal(numeral[0]).normalize(_DIGITS):f}", text)  # 05.0 is 5
+    text = _NUMERAL.sub(_normal_numeral, text)
+    is_plain_number = _is_plain_number(text)
+    text = _REPEATED.sub(lambda factor: f"{factor['base']} ^ {len(factor.captures('again')) + 1}", text)
+    text = _re(r"(?<=\d) \* (?=\d)").sub(" × ", text)  # a product of two numerals is work that is left to do
     symbols = [token for token in text.replace(r"\frac", "/").split() if token not in _LAYOUT]
-    return _Form(sorted(symbols), _is_plain_number(text))
+    _, signs = _split(quantity[1:] if quantity[:1] == ["-"] else quantity, ("+", "-"))
+    if signs:  # a sum and a product are different forms, even of the same symbols
+        symbols.append("+")
+    return _Form(Counter(symbols), is_plain_number)
+
+
+def _normal_numeral(numeral: regex.Match) -> str:
+    """5 for 05.0, and 1000 for 1,000."""
+    digits = _re(r"[^\d.]").sub("", numeral[0])
+    return f"{Decimal(digits).normalize(_DIGITS):f}"
 
 
 def _is_plain_number(text: str) -> bool:
     """Whether spelled tokens are one numeral, or a fraction or mixed number in lowest terms."""
-    text = text.replace("{ - ", "{ ").removeprefix("- ")
+    text = text.removeprefix("( ").removesuffix(" )").replace("{ - ", "{ ").removeprefix("- ")
     fraction = _re(r"(?:\d+ )?(?|\\frac (?:\{ )?(\d+)(?: \})? (\d+)|(\d+) / (\d+))").fullmatch(text)
     if not fraction:
         return _is_numeral(text) and " " not in text
@@ -1886,13 +1913,29 @@ def _is_plain_number(text: str) -> bool:
 
 
 def _is_result(answer: _Form, gold: _Form, task: _Form) -> bool:
-    """Whether an answer in another form than the gold's still completes the task, as 2(k + 1) does for 2k + 2."""
-    if answer.is_plain_number:  # a task that is itself a plain number asks for the gold's notation
-        return not task.is_plain_number
-    has_only_gold_symbols = set(answer.symbols) <= {*gold.symbols, "1"}
-    answer_size, task_size = (len(form.symbols) - form.symbols.count("^") for form in (answer, task))  # xx is x^2
-    is_progress = task.is_plain_number or answer_size < task_size
-    return has_only_gold_symbols and is_progress and len(answer.symbols) <= len(gold.symbols)
+    """Whether an answer completes the task: it is written more like the gold, as 2(k + 1) is like 2k + 2."""
+    if answer == gold or task.is_plain_number:  # a task that is itself a plain number asks for the gold's notation
+        return answer == gold
+    if answer.is_plain_number or gold.is_plain_number:
+        return answer.is_plain_number
+    from_gold = _distance(answer, gold)
+    is_padded = answer.symbols.total() > gold.symbols.total() and from_gold >= _distance(task, gold)
+    return from_gold < _distance(answer, task) and not is_padded
+
+
+def _distance(a: _Form, b: _Form) -> int:
+    """How many symbols only one of the two has."""
+    return (a.symbols - b.symbols).total() + (b.symbols - a.symbols).total()
+
+
+def _restates(answer: _Form, question: str) -> bool:
+    """Whether the answer is a calculation on the question's own numbers, as 12 + 35 is for "the sum of 12 and 35"."""
+    if answer.is_plain_number:
+        return False
+    given = {_normal_numeral(numeral) for numeral in _NUMERAL.finditer(question)}
+    has_new_number = any(_is_numeral(symbol) and symbol not in {"0", "1", *given} for symbol in answer.symbols)
+    has_new_idea = any(sign in answer.symbols and not _re(words).search(question) for sign, words in _COUNTING.items())
+    return not has_new_number and not has_new_idea
 
 
 # Keys for grouping
