@@ -30,9 +30,11 @@ def is_correct(response: str, gold: str, strict: bool = True, question: str = ""
 
     Given the `question`, a copy of its formula is wrong, and so is a list in another order than it asks for.
     """
+    if len(question) > 2 * _MAX_QUESTION:
+        question = question[:_MAX_QUESTION] + "\n" + question[-_MAX_QUESTION:]
     if gold.lstrip("$").startswith(("[", "(")):  # beside such a gold, a JSON array of numbers keeps its brackets
         response = _re(r"""(?i)(answer["'] ?: ?)(\[[-\d.,\s]*+\])""").sub(r'\1"\2"', response)
-    if ";" in gold and "," not in gold and _last_word_on_order(question) == "any":
+    if ";" in gold and "," not in gold and _last_word_on_order(question) == "any":  # then these are no blanks
         gold = _re(r"(?<!\\);").sub(", ", gold)
     answer = extract_answer(response, strict)
     if answer is None or not same_answer(answer, gold):
@@ -70,7 +72,30 @@ def same_answer(answer: str, gold: str) -> bool:
         return bool(gold.strip()) and answer.strip() == gold.strip()
     if answer.isdecimal() and gold.isdecimal():  # the commonest case needs no parser
         return int(answer) == int(gold)
-    return _same_text(answer, gold)
+    ours, theirs = _tokenize_both(answer, gold)
+    if not ours or not theirs:
+        return False
+
+    # 1. Some answers are not formulas: words, hexadecimal digits, ranges, letters and options.
+    is_word = any(len(tokens) == 1 and isinstance(tokens[0], _Word) and len(tokens[0]) > 1 for tokens in (ours, theirs))
+    if (is_word or _HEX_OR_RANGE.fullmatch("".join(theirs).lower())) and _bare(ours) == _bare(theirs):
+        return True
+    if _letters(gold) and _letters(answer):
+        return _letters(answer) == _letters(gold)
+    our_choice, their_choice = _choice(ours), _choice(theirs)
+    if our_choice and their_choice:
+        our_letter, ours = our_choice
+        their_letter, theirs = their_choice
+        if our_letter != their_letter:
+            return False
+        if not ours or not theirs:  # the options' texts are compared only if both sides give one
+            return True
+
+    # 2. The rest agree by spelling or by value. A gold with many decimals may be a fraction that was rounded.
+    if _spelling(ours) == _spelling(theirs) or _agree(ours, theirs):
+        return True
+    unrounded = [_unrounded(token) for token in theirs]
+    return unrounded != theirs and _agree(ours, unrounded)
 
 
 def is_readable(gold: str) -> bool:
@@ -104,7 +129,6 @@ def group_answers(answers: list[str]) -> list[list[int]]:
 _MAX_BOX = 10_000  # characters searched for the brace that closes a box
 _MAX_PROSE = 1_000  # characters searched after a marker, or for a closing formula
 _MAX_CHARS = 600  # of an answer that is parsed
-_BESIDE = 30  # characters next to a value that are searched for its name, its verb or a word that denies it
 _re = cache(regex.compile)  # regex's own cache takes longer than most matches here
 
 # A value may stand beside any noun, as in "5 apples". Nouns cannot be listed, so these are the words that it may not
@@ -129,7 +153,7 @@ _CHINESE_UNIT = """(?x: (?:平方|立方|每)? (?: 小时|分钟|星期|[厘分�
 _UNKNOWN_WORD = rf"(?<!\p{{Lo}})(?!{_CHINESE_UNIT}++(?!\p{{Lo}}))\p{{Lo}}"
 
 # The tags of most models, of Mistral, of Gemma 4 and of gpt-oss, where all but the final channel is reasoning.
-# (?r) searches from the end, and "assistantfinal" is what decoding without special tokens leaves.
+# "assistantfinal" is what decoding without special tokens leaves. With (?r), search and match start from the end.
 _REASONING_START = _re(r"<think>|\[THINK\]|<\|channel>|<\|(?:channel|start)\|>")
 _REASONING_END = _re(
     r"(?r)</think>|\[/THINK\]|<channel\|>|<\|channel\|>final\b(?: .{0,20})?<\|message\|>|assistantfinal"
@@ -170,10 +194,10 @@ _TERM = r"""\d++(?:[.,:]\d++)*+ | \.\d++ | \\[a-zA-Z]++ | \\?[$%{}()\[\]] | [-+�
     | (?<=\d[ ])(?:hundred|thousand|million|billion|squared|cubed)\b | (?<=\d)!(?=[ ]?[-+*/=])"""
 _FORMULA = _re(rf"(?:{_MATH}|(?x:{_TERM}))(?: ?(?:{_MATH}|(?x:{_TERM})))*+")
 # An ending that shows that the text was truncated: an operator, a bracket, a list's number or half a command.
-_BROKEN_OFF = _re(r"(?:[,:=+\-*/^_({\\]|\n\d+\.|\\(?!pi|infty|circ)[a-z]+)$")
+_BROKEN_OFF = _re(r"(?r)[,:=+\-*/^_({\\]|\n\d+\.|\\(?!pi|infty|circ)[a-z]+")
 _DENIAL = _re(  # the words before a value that is not the answer, as in "it must be below 8"
-    rf"(?i)(?:{_DOUBT}|{_ARITHMETIC}|\b(?:below|above|under|over|beyond|after|before|almost|nearly|close|far|multiple"
-    r"|divisible|factor))(?: be| equal| to| of| by| from)* +$"
+    rf"(?ir)(?:{_DOUBT}|{_ARITHMETIC}|\b(?:below|above|under|over|beyond|after|before|almost|nearly|close|far|multiple"
+    r"|divisible|factor))(?: be| equal| to| of| by| from)* +"
 )
 _CLAUSE_END = _re(r"[,;:.!?]\s|\n|\b(?:and|but|so|because|since|when|while|if)\b")
 _RETRACTION = _re(rf",?(?: \w+){{0,2}} (?:(?:is|was|would|can|does) ?(?:be )?{_NEGATION}|cannot be)")  # after a value
@@ -187,8 +211,8 @@ _LISTED = _re(  # all that may stand between the boxes of one list
     | (?P<joint>[-•,;]|\b(?:and|or|as[ ]well[ ]as)\b) | (?:it|could|might|be|is|also|maybe|perhaps|possibly)\b
     | (?<=and[ ]|or[ ]|,[ ])the[ ](?!answer|final|result|sum|total|product|correct)\w+(?:[ ]root|[ ]value)? )*+"""
 )
-_NAMED = _re(r"(?<=[$(\[,\n]\s*|[a-z]{2} |^)[a-zA-Z](?:_\{?\w+\}?)? *= *$")  # the "x =" before a box
-_ASSERTION = _re(r"(?i)(?:\b(?<!there )(?:is|are|be|equals|get|so)(?: indeed| equal to| exactly)?|:)\s*$")
+_NAMED = _re(r"(?r)(?<=[$(\[,\n]\s*|[a-z]{2} |^)[a-zA-Z](?:_\{?\w+\}?)? *= *\n?")  # the "x =" before a box
+_ASSERTION = _re(r"(?ir)(?:\b(?<!there )(?:is|are|be|equals|get|so)(?: indeed| equal to| exactly)?|:)\s*")
 _PREMISE = _re(  # what leads up to a result: all before a "so", and an opening such as "After 3 days,"
     r"""(?isx) (?: .* [,;.][ ] (?:and[ ])? (?:so|thus|hence|therefore) \b,? )? \s*
     (?: (?:after|before|in|on|at|with|for|from|by|of|out|if|when|since|as|given|\w+ing)[ ] [^\n]*? ,[ ] )?"""
@@ -208,15 +232,15 @@ def box_content(text: str, start: int) -> str | None:
 def _boxed_answer(text: str, box: regex.Match) -> str | None:
     """The last box, with those that are listed with it: they are one answer, or else a hedge."""
     last = box_content(text, box.end())
-    before = _text_before(text, box.start(), _MAX_PROSE)
-    if not last or _re(r"(?:\bnot|n['’]t|不是|不等于)(?: be)?[ $\\(]*$").search(before[-_BESIDE:]):
+    before = text[: box.start()][-_MAX_PROSE:]
+    if not last or _re(r"(?r)(?:\bnot|n['’]t|不是|不等于)(?: be)?[ $\\(]*").match(before):
         return None
 
     # Walk backwards from box to box, for as long as only the words of a list stand between them.
     entries = [last]
     joints = [""]  # what follows each entry
     while True:
-        if name := _NAMED.search(before, max(len(before) - _BESIDE, 0)):
+        if name := _NAMED.match(before):
             entries[0] = name[0] + entries[0]
             before = before[: name.start()]
         earlier = _LAST_BOX.search(before)
@@ -235,10 +259,6 @@ def _boxed_answer(text: str, box: regex.Match) -> str | None:
     if only_repeated:
         return last
     return "".join(entry + joint for entry, joint in zip(entries, joints, strict=True))
-
-
-def _text_before(text: str, position: int, length: int) -> str:
-    return text[max(position - length, 0) : position]
 
 
 def _without_markup(text: str) -> str:
@@ -302,7 +322,7 @@ def _closing_answer(text: str, marked: bool = False) -> str | None:
     """
     shortened = len(text) > _MAX_PROSE
     text = _without_markup(text[-_MAX_PROSE:]).rstrip()
-    if _BROKEN_OFF.search(text[-_BESIDE:]):
+    if _BROKEN_OFF.match(text):
         return None
     spans = _formula_spans(text, last_sentence=not marked)
     if not spans:
@@ -318,7 +338,7 @@ def _closing_answer(text: str, marked: bool = False) -> str | None:
     stated = [
         (start, end)
         for start, end in spans
-        if "=" in text[start:end] or _ASSERTION.search(_text_before(text, start, _BESIDE))
+        if "=" in text[start:end] or _ASSERTION.match(text, endpos=start)
         if not _ASIDE.match(text, start)
     ]
     subjects = [(start, end) for start, end in spans if text.startswith(" is the ", end)]
@@ -340,8 +360,7 @@ def _is_denied(text: str, start: int, end: int) -> bool:
     """Whether the clause around the value from `start` to `end` denies or changes it."""
     clause = _CLAUSE_END.split(text[:start])[-1]
     clause = _QUALIFIER.sub("", clause)  # "the number of days with no rain is 8" denies nothing
-    before = _text_before(text, start, _BESIDE)
-    return bool(_re(_NEGATION).search(clause) or _DENIAL.search(before) or _RETRACTION.match(text, end))
+    return bool(_re(_NEGATION).search(clause) or _DENIAL.match(text, endpos=start) or _RETRACTION.match(text, end))
 
 
 def _has_rival(text: str, spans: list[tuple[int, int]], candidates: list[tuple[int, int]]) -> bool:
@@ -602,11 +621,8 @@ def _choice(tokens: list[str]) -> tuple[str, list[str]] | None:
     found = _CHOICE.fullmatch(text)
     if not found or _NO_OPTION.search(found[2]):
         return None
-    letter = found[1].upper()
-    if not found[2]:
-        return letter, []
-    tokens_before_text = len(text[: found.start(2)].split())
-    return letter, tokens[tokens_before_text:]
+    start = len(text[: found.start(2)].split())
+    return found[1].upper(), tokens[start : start + len(found[2].split())]
 
 
 def _split(tokens: list[str], separators: Collection[str]) -> tuple[list[list[str]], list[str]]:
@@ -1290,7 +1306,7 @@ def _read_answer(tokens: list[str], calculator: _Calculator, point: int, domain:
     """The items at a sample point, or None if it has no value there. With `domain`, that is `_UNDEFINED`."""
     calculator.point = point
     try:
-        items = _read_list(tokens, calculator, 0)
+        items = _read_list(tokens, calculator)
     except InvalidOperation:
         return _UNDEFINED if domain else None
     except ArithmeticError:
@@ -1306,7 +1322,7 @@ def _read_answer(tokens: list[str], calculator: _Calculator, point: int, domain:
     return flat
 
 
-def _read_list(tokens: list[str], calculator: _Calculator, depth: int) -> list[_Item]:
+def _read_list(tokens: list[str], calculator: _Calculator) -> list[_Item]:
     """Entries between commas, semicolons, "and", "or" and "∪"."""
     items: list[_Item] = []
     parts, joints = _split(tokens, _JOINTS)
@@ -1314,7 +1330,7 @@ def _read_list(tokens: list[str], calculator: _Calculator, depth: int) -> list[_
     for part, joint in zip(parts, ["", *joints], strict=True):
         if not part:
             continue
-        calculator.spend(len(part) // 4 + 4)
+        calculator.spend(len(part) // 4 + 4)  # this also bounds how deeply sets nest
         if isinstance(part[0], _Word) and ":" in part and "=" not in part:  # "Ann: 3"
             part[part.index(":")] = "="
         sides, relations = _split(part, _RELATIONS)
@@ -1326,7 +1342,7 @@ def _read_list(tokens: list[str], calculator: _Calculator, depth: int) -> list[_
             left = carried
 
         means_and = joint == "and" or (joint in ("", ",") and "≠" in tokens)
-        for item in _read_entry(left, right, calculator, depth):
+        for item in _read_entry(left, right, calculator):
             restricts_last = items and items[-1].condition and item.condition and items[-1].name == item.name
             if restricts_last and means_and:
                 items[-1] = _both(items[-1], item)
@@ -1338,15 +1354,15 @@ def _read_list(tokens: list[str], calculator: _Calculator, depth: int) -> list[_
     return items
 
 
-def _read_entry(left: list[str], right: list[str], calculator: _Calculator, depth: int) -> list[_Item]:
+def _read_entry(left: list[str], right: list[str], calculator: _Calculator) -> list[_Item]:
     """A set, or an item for each sign of a ±. `left` is all up to the last relation, and `right` is the rest."""
-    if not _is_braced(right) or depth >= _MAX_DEPTH:
+    if not _is_braced(right):
         return [_read_equation(tokens, calculator) for tokens in _with_each_sign(left + right)]
     inside = right[1:-1]
     _, commas = _split(inside, ",")
     if right[0] == "{" and inside and not commas:  # braces that only group
-        return _read_list(left + inside, calculator, depth + 1)
-    members = _read_list(inside, calculator, depth + 1) if inside else []
+        return _read_list(left + inside, calculator)
+    members = _read_list(inside, calculator) if inside else []
     return [_read_equation(left + ["∅"], calculator, _Group("set", tuple(members)))]
 
 
@@ -1458,33 +1474,6 @@ _HEX_OR_RANGE = _re(r"-?0x[0-9a-f]+|-?[0-9a-f]{2,}_[{(]*16[)}]*|[0-9a-f]*[a-f]\d
 _COUNTERS = "jklmnpqKMN"  # the letters that usually stand for whole numbers
 
 
-def _same_text(answer: str, gold: str) -> bool:
-    ours, theirs = _tokenize_both(answer, gold)
-    if not ours or not theirs:
-        return False
-
-    # 1. Some answers are not formulas: words, hexadecimal digits, ranges, letters and options.
-    is_word = any(len(tokens) == 1 and isinstance(tokens[0], _Word) and len(tokens[0]) > 1 for tokens in (ours, theirs))
-    if (is_word or _HEX_OR_RANGE.fullmatch("".join(theirs).lower())) and _bare(ours) == _bare(theirs):
-        return True
-    if _letters(gold) and _letters(answer):
-        return _letters(answer) == _letters(gold)
-    our_choice, their_choice = _choice(ours), _choice(theirs)
-    if our_choice and their_choice:
-        our_letter, ours = our_choice
-        their_letter, theirs = their_choice
-        if our_letter != their_letter:
-            return False
-        if not ours or not theirs:  # the options' texts are compared only if both sides give one
-            return True
-
-    # 2. The rest agree by spelling or by value. A gold with many decimals may be a fraction that was rounded.
-    if _spelling(ours) == _spelling(theirs) or _agree(ours, theirs):
-        return True
-    unrounded = [_unrounded(token) for token in theirs]
-    return unrounded != theirs and _agree(ours, unrounded)
-
-
 def _bare(tokens: list[str]) -> str:
     """The plainest spelling, such as "true" for Yes, "2fa" for 0x02FA and "20-30" for 20 to 30."""
     text = _re(r"(?<=\d)(?:to|\\sim)(?=\d)").sub("-", "".join(tokens).lower())
@@ -1569,19 +1558,12 @@ def _equal(a: _Value, b: _Value) -> bool:
     if isinstance(a, _Number) and isinstance(b, _Number):
         if a.exact and b.exact:
             return a == b
-        return _close(a.re, b.re) and _close(a.im, b.im)
+        return not _sum(a.re, -b.re, exact=False) and not _sum(a.im, -b.im, exact=False)
     if isinstance(a, _Group) and isinstance(b, _Group):
         if a.kind == b.kind and a.kind in ("set", "and"):
             return _matched(a.items, b.items, _same_item)
         return a.kind == b.kind and len(a.items) == len(b.items) and all(map(_equal, a.items, b.items))
     return a == b
-
-
-def _close(a: Fraction, b: Fraction) -> bool:
-    """Compares cross products, which is far quicker than reducing the difference."""
-    x = a.numerator * b.denominator
-    y = b.numerator * a.denominator
-    return abs(x - y) * _NOISE.denominator <= abs(x)
 
 
 def _same_item(answer: _Item, gold: _Item) -> bool:
@@ -1737,9 +1719,8 @@ def _same_list(answer: list[_Item], gold: list[_Item], ordered: bool) -> bool:
 def _is_written_integer(answer: str) -> bool:
     """Whether the answer ends in an integer that is written out, rather than in a calculation."""
     sides, _ = _split(_tokenize(answer[-_MAX_CHARS:]), ("=", "≈"))
-    quantity, _ = _strip_unit(sides[-1])
-    bare = [token for token in quantity if token not in _OPENERS | _CLOSERS and token not in _SCALES]
-    return bool(_re(r"(?:[-+] )?\d+(?:\.0*)?").fullmatch(" ".join(bare)))
+    symbols = [symbol for symbol in _form(sides[-1]).symbols.elements() if symbol not in _SCALES]
+    return bool(_re(r"(?:- )?\d+").fullmatch(" ".join(symbols)))
 
 
 # The question
@@ -1791,7 +1772,6 @@ class _Form(NamedTuple):
 def _does_what_is_asked(answer: str, gold: str, question: str) -> bool:
     """Whether an answer of the gold's value also has the order and the form that the question is about."""
     ours, theirs = _tokenize_both(answer, gold)
-    question = _both_ends(question)
     in_other_order = not _JOINTS.isdisjoint(theirs) and _agree(ours, theirs) and not _agree(ours, theirs, ordered=True)
     if in_other_order and _asks_for_order(question, tuple(theirs)):
         return False
@@ -1808,18 +1788,12 @@ def _does_what_is_asked(answer: str, gold: str, question: str) -> bool:
     return True
 
 
-def _both_ends(question: str) -> str:
-    if len(question) <= 2 * _MAX_QUESTION:
-        return question
-    return question[:_MAX_QUESTION] + "\n" + question[-_MAX_QUESTION:]
-
-
 def _last_word_on_order(question: str) -> str:
     """What the question says last of the answer's order: "any", "fixed" or nothing.
 
     A sentence that only leads up to a request, such as "A, B and C lie on a line in that order", does not count.
     """
-    sentences = _re(r"(?<=[.?!]\s|[。？])").split(_both_ends(question))
+    sentences = _re(r"(?<=[.?!]\s|[。？])").split(question)
     requests = [index for index, sentence in enumerate(sentences) if _REQUEST.search(sentence)]
     last = max(requests, default=0)
     asking = [sentence for index, sentence in enumerate(sentences) if index in requests or index >= last]
@@ -1890,8 +1864,8 @@ def _form(tokens: list[str]) -> _Form:
     text = _REPEATED.sub(lambda factor: f"{factor['base']} ^ {len(factor.captures('again')) + 1}", text)
     text = _re(r"(?<=\d) \* (?=\d)").sub(" × ", text)  # a product of two numerals is work that is left to do
     symbols = [token for token in text.replace(r"\frac", "/").split() if token not in _LAYOUT]
-    _, signs = _split(quantity[1:] if quantity[:1] == ["-"] else quantity, ("+", "-"))
-    if signs:  # a sum and a product are different forms, even of the same symbols
+    terms, _ = _split(quantity, ("+", "-"))
+    if sum(map(bool, terms)) > 1:  # a sum and a product are different forms, even of the same symbols
         symbols.append("+")
     return _Form(Counter(symbols), is_plain_number)
 

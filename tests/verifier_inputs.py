@@ -20,6 +20,10 @@ HOSTILE: dict[str, Callable[[int], str]] = {
     "powers in bold": lambda n: "Answer: " + " **3**n" * (n // 7),
     "JSON keys": lambda n: '{"answer": ' * (n // 11),
     "nested JSON": lambda n: '{"answer": 1, ' + "{" * n,
+    "nested arrays": lambda n: '{"answer": ' + "[1, " * (n // 4),
+    "JSON objects": lambda n: '{"answer": [1, "3"]}, ' * (n // 22),
+    "premises": lambda n: "<answer>After " + "1 of 3, so in " * (n // 14),
+    "long word": lambda n: "illion" * (n // 6) + " 1",
     "sentence in tags": lambda n: "<answer>So " + "that 1 is not " * (n // 14),
     "think tags": lambda n: "<think></think>" * (n // 15),
     "channel tags": lambda n: "<|channel|>final <|message" * (n // 26),
@@ -33,6 +37,8 @@ HOSTILE_QUESTIONS: dict[str, Callable[[int], str]] = {
     "long equations": lambda n: "".join(f"${'x=' * 99}{k + 3}$ to " for k in range(n // 200)),
     "costly formulas": lambda n: "".join(f"$3^{{2000}}/7^{{999}}+{k}$ to " for k in range(n // 20))[:n],
     "undefined formulas": lambda n: "".join(f"$\\ln(\\sin(x)-\\cos(x)-{k + 3})$ to " for k in range(n // 20))[:n],
+    "many sentences": lambda n: "Order? " * (n // 7),
+    "repeated factors": lambda n: "".join(f"${'x(x)' * 70}, {k}, 1, 3$ to " for k in range(n // 300)),
     "many signs": lambda n: "".join(f"$\\pm1\\pm1\\pm1\\pm1\\pm{k}$ to " for k in range(n // 20))[:n],
 }
 
