@@ -1745,8 +1745,10 @@ _REQUEST = _re(  # marks a sentence that asks for something
 )
 _EXTREME = r"(?:the[ ])?(?:\w+est|least|most|(?:low|high|small|big+|large?)(?:er)?)\b"
 _ORDER = _re(  # the words on order; "ordered pairs", "the rank of" and "in order to" are none
-    rf"""(?ix) (?P<any> \b(?:any|no[ ]particular)[ ]order | \border[ ](?:does|is)[ ]?(?:not|n['’]t|irrelevant) )
-    | \b(?<!of[ ]|-) (?:sort|order|rank|arrange)(?:e?d)?\b (?![ ](?:of|to|for|that|pair|triple|quadruple|\S*tuple))
+    rf"""(?ix) (?P<any> \b(?:any|either|some|arbitrary|wh\w+ever|no[ ]particular)[ ]order
+        | \border\b [^.,]{{0,40}}? (?:does|is)[ ]?(?:not|n['’]t|irrelevant) )
+    | \b(?<!of[ ]|-) (?:sort|order(?!ed)|rank|arrange)(?:e?d)?\b (?![ ](?:of|to|for|that)\b)
+    | \bordered (?![ ](?!(?:by|from|in|list|according)\b))
     | \bin[ ](?:the[ ]|\w+ing[ ])?order[ ]of | scending | (?:creasing|alphabetical|chronological)ly | [升降排]序
     | \b{_EXTREME}[ ](?:to[ ]{_EXTREME}|first) | (?:start|beginn)ing[ ](?:with|from)[ ]{_EXTREME}
     | [从由][大小高低]到[大小高低]"""
@@ -1878,7 +1880,8 @@ def _normal_numeral(numeral: regex.Match) -> str:
 
 def _is_plain_number(text: str) -> bool:
     """Whether spelled tokens are one numeral, or a fraction or mixed number in lowest terms."""
-    text = text.removeprefix("( ").removesuffix(" )").replace("{ - ", "{ ").removeprefix("- ")
+    text = _re(rf"^(?:[(+]|\\\{{) | (?:\)|\\\}}|{'|'.join(_SCALES)})$").sub("", text)  # (5), +5, {5} and 5 million
+    text = text.replace("{ - ", "{ ").removeprefix("- ")
     fraction = _re(r"(?:\d+ )?(?|\\frac (?:\{ )?(\d+)(?: \})? (\d+)|(\d+) / (\d+))").fullmatch(text)
     if not fraction:
         return _is_numeral(text) and " " not in text
