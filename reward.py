@@ -432,49 +432,46 @@ _ORDINAL = r"""(?x) 第(?=\d) | (?: (?<=\d\}?)\^[ ]* | (?<=\d)(?:-(?=th)|[ ]*(?=
 _FOR_ALL = r"""(?x) (?:\\text\{[ ]*)? \bfor[ ]all\b (?: [ {}$.^_+∈ℝ] | \\(?:in|mathbb|text)\b | (?:[>≥]|\\geq?)[ ]*\d
     | \b(?:[a-zA-Z]|in|of|real|rational|positive|non-?negative|natural|integers?|numbers?|values)\b )*+ $"""
 # Typography that is simpler to remove from the text than to give a grammar.
-_REWRITES: list[tuple[regex.Pattern, Any]] = [
-    (_re(pattern), replacement)
-    for pattern, replacement in [
-        (r"\\\\(?=(?:[dt]?frac|sqrt|text|cdot|times|pi|infty|circ|left|right)\b)", r"\\"),  # escaped twice
-        (r"(?<=\d)(?:,\\! *|\{,\} *|\\,|\\ |[\u2009\u202f])(?=\d{3}(?!\d))", ""),  # thousands separators
-        (r"(?<![\d./^_])\d{1,3}(?: \d{3})+(?![\d/])", lambda m: m[0].replace(" ", "")),  # 2 500 000
-        (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|q?quad|rm|bf)(?![a-zA-Z])|(?<!\\)\\[ ,;:!()\[\]]|~", " "),
-        (r"\^ *(?:\\circ|\{ *\\circ *\})|\\(?:text)?degree\b|º", "°"),
-        (r"° *(?|([CF])\b|\\(?:text|mathrm)\{ *([CF])\})", lambda m: "° celsius" if m[1] == "C" else "° fahrenheit"),
-        (_REMARK, _remark),
-        (_ORDINAL, ""),
-        (r"\\[dtc]?(frac|binom) *(\d) *(\d)", r"\\\1{\2}{\3}"),  # \frac34 has two arguments
-        (r"\{([^{}]*)\\(over|choose)\b([^{}]*)\}", lambda m: f"\\{m[2]}{{{m[1]}}}{{{m[3]}}}"),
-        (r"[⁻⁰¹²³⁴-⁹ⁿ]+", lambda m: "^{" + _plain(m) + "}"),
-        (r"[₀-₉]+", lambda m: "_{" + _plain(m) + "}"),
-        (r"[¼-¾⅐-⅞]", lambda m: r"\frac{" + _plain(m).replace("⁄", "}{") + "}"),
-        (r"[！-～]", _plain),  # full-width forms
-        (r"(?i)\b([ap])\.m\b\.?", r"\1m"),  # a.m. and p.m.
-        (_OPENING_MARKER, r"\1"),
-        (r"(?<=[^\\^_])\{ *\}", ""),  # empty braces
-        (r"n['’]t\b", " not"),
-        (r"\.(?: ?\.)+|⋯|\\[lc]?dots[bc]?\b|\betc\b|\band so on\b", "…"),
-        (r"(?<!(?:[-+*]|\\cdot|\\times) *)…", ",…,"),  # an ellipsis is an item of its list
-        (r"\\not *(=|\\in\b)", lambda m: "≠" if m[1] == "=" else r"\notin"),
-        (r"[∛∜]", lambda m: r"\sqrt[3]" if m[0] == "∛" else r"\sqrt[4]"),
-        (r"(?<=\b(?:np|numpy|math|sp|sympy)\.)log(10|2|\b)", lambda m: f"log_{m[1]} " if m[1] else "ln"),
-        (r"\b(?:np|numpy|math|sp|sympy)\.", ""),
-        (r"(?<=\d)\.(?= ?[-+*/),]|e-?\d)", ""),  # 2./7
-        (r"(?<=\\text\{ *)(?:[A-Z]-|o')(?=[a-z]{3})", ""),  # T-shirts, o'clock
-        (r"\\mathbf\{ *(\([A-E]\)) *\}", r"\1"),
-        (r"(?i)(?<=^|\{ ?)(?:the (?=\$?\d)|(?:the|an?) (?!and |or )(?=[a-z]{4}))", ""),  # an opening article
-        (r"(?i)\b(?:no (?:real )?solutions?|empty set)\b", "∅"),
-        (r"(?i)\ball real numbers\b", "ℝ"),
-        (r"\\\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\\mid|[|:])([^|]*)\\\}", r"\1"),  # {x | x > 2}
-        (_FOR_ALL, ""),
-        (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]", ""),  # space between matrix rows
-        (r"\((-?[\d.]+)\)_", r"\1_"),  # (101)_2
-        (r"(?<=\d)_\{ *\( *(\d+) *\) *\}", r"_{\1}"),  # 101_{(2)}
-        (r"(?<=\d)(?:--|—|\\text\{--\})(?=\d)", "-"),  # the dash of a range
-        (r"(?<=[\w)}!|] *)(?:(\+)(?!- ) *|- +)-", lambda m: "-" if m[1] else "+"),  # 5 + -2i, while 5 +- 2 is a ±
-        (r"(?<=[\d)]\$?) (?:x|times) (?=\$?[-\d(])", "*"),
-        (r"\b(multiplied|divided) by\b", r"\1"),
-    ]
+_REWRITES: list[tuple[str, Any]] = [
+    (r"\\\\(?=(?:[dt]?frac|sqrt|text|cdot|times|pi|infty|circ|left|right)\b)", r"\\"),  # escaped twice
+    (r"(?<=\d)(?:,\\! *|\{,\} *|\\,|\\ |[\u2009\u202f])(?=\d{3}(?!\d))", ""),  # thousands separators
+    (r"(?<![\d./^_])\d{1,3}(?: \d{3})+(?![\d/])", lambda m: m[0].replace(" ", "")),  # 2 500 000
+    (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|q?quad|rm|bf)(?![a-zA-Z])|(?<!\\)\\[ ,;:!()\[\]]|~", " "),
+    (r"\^ *(?:\\circ|\{ *\\circ *\})|\\(?:text)?degree\b|º", "°"),
+    (r"° *(?|([CF])\b|\\(?:text|mathrm)\{ *([CF])\})", lambda m: "° celsius" if m[1] == "C" else "° fahrenheit"),
+    (_REMARK, _remark),
+    (_ORDINAL, ""),
+    (r"\\[dtc]?(frac|binom) *(\d) *(\d)", r"\\\1{\2}{\3}"),  # \frac34 has two arguments
+    (r"\{([^{}]*)\\(over|choose)\b([^{}]*)\}", lambda m: f"\\{m[2]}{{{m[1]}}}{{{m[3]}}}"),
+    (r"[⁻⁰¹²³⁴-⁹ⁿ]+", lambda m: "^{" + _plain(m) + "}"),
+    (r"[₀-₉]+", lambda m: "_{" + _plain(m) + "}"),
+    (r"[¼-¾⅐-⅞]", lambda m: r"\frac{" + _plain(m).replace("⁄", "}{") + "}"),
+    (r"[！-～]", _plain),  # full-width forms
+    (r"(?i)\b([ap])\.m\b\.?", r"\1m"),  # a.m. and p.m.
+    (_OPENING_MARKER, r"\1"),
+    (r"(?<=[^\\^_])\{ *\}", ""),  # empty braces
+    (r"n['’]t\b", " not"),
+    (r"\.(?: ?\.)+|⋯|\\[lc]?dots[bc]?\b|\betc\b|\band so on\b", "…"),
+    (r"(?<!(?:[-+*]|\\cdot|\\times) *)…", ",…,"),  # an ellipsis is an item of its list
+    (r"\\not *(=|\\in\b)", lambda m: "≠" if m[1] == "=" else r"\notin"),
+    (r"[∛∜]", lambda m: r"\sqrt[3]" if m[0] == "∛" else r"\sqrt[4]"),
+    (r"(?<=\b(?:np|numpy|math|sp|sympy)\.)log(10|2|\b)", lambda m: f"log_{m[1]} " if m[1] else "ln"),
+    (r"\b(?:np|numpy|math|sp|sympy)\.", ""),
+    (r"(?<=\d)\.(?= ?[-+*/),]|e-?\d)", ""),  # 2./7
+    (r"(?<=\\text\{ *)(?:[A-Z]-|o')(?=[a-z]{3})", ""),  # T-shirts, o'clock
+    (r"\\mathbf\{ *(\([A-E]\)) *\}", r"\1"),
+    (r"(?i)(?<=^|\{ ?)(?:the (?=\$?\d)|(?:the|an?) (?!and |or )(?=[a-z]{4}))", ""),  # an opening article
+    (r"(?i)\b(?:no (?:real )?solutions?|empty set)\b", "∅"),
+    (r"(?i)\ball real numbers\b", "ℝ"),
+    (r"\\\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\\mid|[|:])([^|]*)\\\}", r"\1"),  # {x | x > 2}
+    (_FOR_ALL, ""),
+    (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]", ""),  # space between matrix rows
+    (r"\((-?[\d.]+)\)_", r"\1_"),  # (101)_2
+    (r"(?<=\d)_\{ *\( *(\d+) *\) *\}", r"_{\1}"),  # 101_{(2)}
+    (r"(?<=\d)(?:--|—|\\text\{--\})(?=\d)", "-"),  # the dash of a range
+    (r"(?<=[\w)}!|] *)(?:(\+)(?!- ) *|- +)-", lambda m: "-" if m[1] else "+"),  # 5 + -2i, while 5 +- 2 is a ±
+    (r"(?<=[\d)]\$?) (?:x|times) (?=\$?[-\d(])", "*"),
+    (r"\b(multiplied|divided) by\b", r"\1"),
 ]
 _TOKEN = _re(
     r"""(?x) \\(?:text(?:bf|it|rm|tt|normal)?|mbox|mathrm|operatorname) \s*\{ (?P<prose>(?:[^{}]|\{[^{}]*+\})*+) \}
@@ -519,7 +516,7 @@ def _tokenize(text: str) -> list[str]:
     if text.isascii() and text.isdecimal() and len(text) <= _MAX_CHARS:  # most answers, and no rewrite applies
         return [text]
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = _re(pattern).sub(replacement, text)
     if len(text) > _MAX_CHARS:  # the rewrites made it too long: one unknown token, which equals only itself
         return ["?" + text]
     tokens = list(_scan(text.strip(), prose=False))
