@@ -1771,8 +1771,8 @@ class _Form(NamedTuple):
 def _does_what_is_asked(answer: str, gold: str, question: str) -> bool:
     """Whether an answer of the gold's value also has the order and the form that the question is about."""
     ours, theirs = _tokenize_both(answer, gold)
-    in_other_order = not _JOINTS.isdisjoint(theirs) and _agree(ours, theirs) and not _agree(ours, theirs, ordered=True)
-    if in_other_order and _asks_for_order(question, tuple(theirs)):
+    is_ordered = not _JOINTS.isdisjoint(theirs) and _asks_for_order(question, tuple(theirs))
+    if is_ordered and not _agree(ours, theirs, ordered=True) and _agree(ours, theirs):
         return False
 
     budget = _Budget(2 * _MAX_QUESTION_WORK)
@@ -1809,8 +1809,8 @@ def _asks_for_order(question: str, gold: tuple[str, ...]) -> bool:
         return True
     items = list(gold)
     budget = _Budget(_MAX_QUESTION_WORK)
-    listed = next((tokens for tokens in _question_formulas(question) if _agree(tokens, items, budget)), items)
-    return not _agree(listed, items, ordered=True)
+    listed = next((tokens for tokens in _question_formulas(question) if _agree(tokens, items, budget)), None)
+    return listed is not None and not _agree(listed, items, ordered=True)
 
 
 @lru_cache(maxsize=256)
@@ -1825,7 +1825,7 @@ def _tasks(question: str, gold: tuple[str, ...]) -> list[tuple[list[str], _Form,
     budget = _Budget(_MAX_QUESTION_WORK)
     found = []
     for entry in entries:
-        if own := _forms(entry, entry, _Budget(_MAX_QUESTION_WORK)):
+        if own := _forms(entry, entry, budget):
             held = [form for tokens in formulas for form in _forms(tokens, entry, budget)]
             found.append((entry, own[0], [form for form in held if form not in own + numbers]))
     return found
@@ -1892,6 +1892,7 @@ def _is_result(answer: _Form, gold: _Form, task: _Form) -> bool:
         return answer == gold
     if answer.is_plain_number or gold.is_plain_number:
         return answer.is_plain_number
+    # A copy that is padded with the gold's symbols comes nearer to the gold, but it is long and no improvement.
     from_gold = _distance(answer, gold)
     is_padded = answer.symbols.total() > gold.symbols.total() and from_gold >= _distance(task, gold)
     return from_gold < _distance(answer, task) and not is_padded
