@@ -378,7 +378,7 @@ def test_hostile_responses_get_a_verdict(shape):
 
 @pytest.mark.parametrize("shape", HOSTILE_QUESTIONS)
 def test_hostile_questions_get_a_verdict(shape):
-    assert is_correct(boxed("8 * 1024, 4 * 1024"), "4096, 8192", question=HOSTILE_QUESTIONS[shape](100_000))
+    assert is_correct(boxed("4 * 1024, 8 * 1024"), "4096, 8192", question=HOSTILE_QUESTIONS[shape](100_000))
 
 
 @pytest.mark.parametrize("shape", ["prose", "many sums"])
