@@ -1782,7 +1782,7 @@ def _does_what_is_asked(answer: str, gold: str, question: str) -> bool:
             continue
         # Where the question holds a formula of the gold's value, equal value proves nothing, and the form decides.
         results = [form for form in offered if all(_is_result(form, wanted, task) for task in tasks)]
-        if all(wanted.is_plain_number and _restates(form, question) for form in results):
+        if all(wanted.is_plain_number and _restates(form, wanted, question) for form in results):
             return False
     return True
 
@@ -1903,9 +1903,9 @@ def _distance(a: _Form, b: _Form) -> int:
     return (a.symbols - b.symbols).total() + (b.symbols - a.symbols).total()
 
 
-def _restates(answer: _Form, question: str) -> bool:
+def _restates(answer: _Form, gold: _Form, question: str) -> bool:
     """Whether the answer is a calculation on the question's own numbers, as 12 + 35 is for "the sum of 12 and 35"."""
-    if answer.is_plain_number:
+    if answer.is_plain_number or answer.symbols.total() == gold.symbols.total():  # as 6/8 for 3/4, with no step left
         return False
     given = {_normal_numeral(numeral) for numeral in _NUMERAL.finditer(question)}
     has_new_number = any(_is_numeral(symbol) and symbol not in {"0", "1", *given} for symbol in answer.symbols)
