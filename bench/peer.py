@@ -11,7 +11,7 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerFast, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from bench.coin import flip
+from bench import coin
 from bench.measure import end_turn
 from data import load_problems
 from data.problems import pick
@@ -22,11 +22,12 @@ from pretrained import find_model
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "data", "out_dir"):
+    for name in ("model", "data", "reward", "out_dir"):
         parser.add_argument(f"--{name}", required=True)
     for name in ("max_new_tokens", "max_steps", "prompts_per_step", "micro_batch", "continuous", "keep_memory"):
         parser.add_argument(f"--{name}", type=int, required=True)
     args = parser.parse_args()
+    reward = getattr(coin, args.reward.removeprefix("bench/coin.py:"))
     if args.keep_memory:
         tune_allocator()
 
@@ -86,7 +87,7 @@ def main() -> None:
         model=str(source),
         args=config,
         processing_class=PreTrainedTokenizerFast.from_pretrained(source, padding_side="left"),  # as Chat reads it
-        reward_funcs=lambda completions, **_: [flip("", None) for _ in completions],
+        reward_funcs=lambda completions, **_: [reward("", None) for _ in completions],
         train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": p.question}]} for p in chosen]),
         callbacks=[Clock()],
     ).train()
