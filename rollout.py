@@ -32,7 +32,7 @@ MORE_ROOM = "raise --max_new_tokens, or for a model that thinks pass --thinking=
 USABLE = 0.9  # of a GPU, by the time the KV cache has taken what is free
 _CPU_CACHE_GB = 1
 _MAX_ROWS = {"cpu": 128, "cuda": 1024}  # more rows gain no speed, and each holds a vocabulary of logits
-_DRAW_BYTES = 40  # for each logit: the draw holds up to ten fp32 tensors of their size
+_DRAW_BYTES = 56  # for each logit: 12 for the draw's tensors, and up to 44 for top-p's sort, by torch's CUDA source
 _PREFILL_TOKENS = 1024  # prompts are prefilled together up to this many tokens
 _BATCH_PREFILL_TOKENS = 16384  # the same for transformers' layers, which prefill a whole batch at once
 _BURST = 16  # CUDA steps between two looks at which answers have ended, since each look waits for the GPU

@@ -31,26 +31,27 @@ class Graphs:
         self.enabled = enabled
         self._state = state
         self._kv_cache = kv_cache
-        self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._shape = (0, 0)  # of that graph
 
     def clear(self) -> None:
-        self._graphs.clear()
+        self._graph = None
 
     def fastest(self, step: Callable[[], None], shape: tuple[int, int]) -> Callable[[], None]:
         """The replay of this step, or the step itself if it cannot be replayed."""
-        if self.enabled and shape not in self._graphs:
+        if self.enabled and shape != self._shape:
+            self.clear()  # a graph keeps a whole step's buffers, and the next one's trial steps need that memory
+            self._shape = shape
             try:
-                self._graphs[shape] = self._capture(step)
+                self._graph = self._capture(step)
             except RuntimeError as error:
                 self.enabled = False
                 for layer in self._kv_cache:  # a wrong replay may have left NaN past the rows' ends
                     layer.nan_to_num_()
                 note(f"sampling goes on without CUDA graphs: {error}")
-        return self._graphs[shape].replay if self.enabled else step
+        return self._graph.replay if self._graph else step
 
     def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        pool = next(iter(self._graphs.values())).pool() if self._graphs else None
         expected = self._tried(step)  # this also warms the kernels up
 
         # During the capture, a wait for the GPU would do lasting harm. So a trial looks for one first.
@@ -62,7 +63,8 @@ class Graphs:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads of its own
             step()
         close = partial(torch.allclose, rtol=0, atol=1e-3)
         if not all(map(close, self._tried(graph.replay), expected)):

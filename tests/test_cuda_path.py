@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import sys
+import weakref
 from dataclasses import replace
 from unittest.mock import Mock, patch
 
@@ -78,6 +79,32 @@ def test_a_step_that_cannot_be_replayed_falls_back_with_one_note(tiny, cuda, cap
             answers.append(tokens(drawn(model, PROMPTS, 2, sampling)))
     assert capsys.readouterr().out.count(fault) == 1
     assert answers[0] == answers[1] or fault == "a replay differs"  # that hook counts the trial steps too
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["recaptured", "fallback"])
+def test_no_graph_keeps_its_memory_while_a_step_runs_eagerly(tiny, cuda, capsys, fails):
+    """Twenty answers end one by one, so the batch shrinks and needs another graph."""
+    model = load_model(tiny, CPU)
+    alive = weakref.WeakSet()
+    beside_eager_steps = {}  # for each number of rows, the most graphs that were alive
+
+    def new_graph():
+        graph = Recording()
+        alive.add(graph)
+        return graph
+
+    def hook(module, inputs, y):
+        if not torch._C._len_torch_dispatch_stack():  # no graph is being recorded
+            beside_eager_steps[len(y)] = max(len(alive), beside_eager_steps.get(len(y), 0))
+        elif fails and len(y) < 20:
+            raise torch.OutOfMemoryError("out of memory")
+
+    sampling = replace(GRAPHS, max_new_tokens=100, stop_ids=range(200, 208), cache_gb=None)
+    with patch.object(torch.cuda, "CUDAGraph", new_graph), model.head.register_forward_hook(hook):
+        answers = drawn(model, PROMPTS[:2], 10, sampling)
+    assert len(beside_eager_steps) >= 2 and not any(beside_eager_steps.values()) and not alive
+    assert ("without CUDA graphs" in capsys.readouterr().out) == fails
+    assert tokens(answers) == tokens(drawn(model, PROMPTS[:2], 10, replace(sampling, fixed_shapes=False)))
 
 
 def test_a_replay_that_makes_nan_leaves_no_trace(tiny, cuda, capsys):
