@@ -193,6 +193,13 @@ def aspo(logp: Tensor, d: Tensor, A: Tensor, mask: Tensor, eps: Clip, cap: float
     return u.where(~clipped, 0) * A * logp, clipped
 
 
+def cispo(logp: Tensor, d: Tensor, A: Tensor, mask: Tensor, eps: Clip, cap: float) -> Terms:
+    """clip(ρ, 1-ε_lo, 1+ε_hi)·A·log π_θ, with no gradient through ρ. No token loses its gradient, and no cap acts."""
+    eps_lo, eps_hi = eps
+    u = d.detach().exp().clamp(1 - eps_lo, 1 + eps_hi)
+    return u * A * logp, torch.zeros_like(mask)
+
+
 # A normaliser takes each answer's length (N, 1), the optimizer step's answers and tokens over all ranks, and
 # max_new_tokens. Masked tokens count in none of these.
 
@@ -236,6 +243,7 @@ class Objective:
     resample: bool = False  # replace groups that are all right or all wrong
     overlong: bool = False  # add overlong_penalty to the rewards
     flags: tuple[str, ...] = ()  # flags of train.py that the term gets as keyword arguments
+    min_group_size: int = 2  # 1 is for a baseline that does not come from the group
 
 
 OBJECTIVES = {  # each is a value of --algo
@@ -245,6 +253,7 @@ OBJECTIVES = {  # each is a value of --algo
     "gspo": Objective(term=gspo, clip=(3e-4, 4e-4)),
     "gmpo": Objective(term=gmpo, clip=(0.4, 0.4)),
     "aspo": Objective(term=aspo, normaliser=mean_of_tokens),
+    "cispo": Objective(term=cispo, clip=(1.0, 4.0), normaliser=mean_of_tokens),
 }
 if TYPE_CHECKING:
     Algo = str

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 import configurator
+from bicc import OBJECTIVES
 from configurator import InputError, Settings
 from engine.ranks import Report
 from harness.code import ROOT
@@ -76,7 +77,8 @@ READ_ONCE = (
 def check_settings(settings: Settings) -> None:
     require = partial(configurator.require, settings)
     require("model data out_dir", lambda x: x.strip(), "given")
-    require("group_size", lambda x: x >= 2, "2 or more, since answers are compared within a group")
+    least = OBJECTIVES[settings.algo].min_group_size
+    require("group_size", lambda x: x >= least, f"{least} or more, the min_group_size of {settings.algo} in bicc.py")
     require("temperature", lambda x: x > 0, "above 0, or all answers of a group would be the same")
     for names in (
         "prompts_per_step max_new_tokens max_prompt_tokens max_steps minibatches updates_per_rollout",

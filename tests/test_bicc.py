@@ -81,9 +81,8 @@ def test_a_huge_ratio_stays_finite_under_the_cap(algo):
     )
     terms, clipped = bicc.surrogate(algo, logp, *args)
     gradient = torch.autograd.grad(terms.sum(), logp)[0].flatten().tolist()
-    assert (gradient, clipped.flatten().tolist()) == (
-        ([0, -3], [True, False]) if algo == "aspo" else ([0, 0], [True] * 2)
-    )
+    own_bounds = {"aspo": ([0, -3], [True, False]), "cispo": ([5, -5], [False, False])}
+    assert (gradient, clipped.flatten().tolist()) == own_bounds.get(algo, ([0, 0], [True, True]))
 
 
 @pytest.mark.parametrize("algo", ["grpo", "gspo", "gmpo"])
@@ -94,12 +93,22 @@ def test_each_side_has_its_own_clip_range(algo):
     assert terms.flatten().tolist() == pytest.approx(expected) and clipped.all()
 
 
+def test_cispo_bounds_its_weight_on_both_sides_whatever_the_sign():
+    logp = torch.tensor([[1.0, -1.0], [1.0, -1.0]], requires_grad=True)
+    mask = torch.ones(2, 2, dtype=torch.bool)
+    terms, _ = bicc.surrogate("cispo", logp, torch.zeros(2, 2), torch.tensor([1.0, -1.0]), mask, (0.1, 0.3))
+    terms.sum().backward()
+    assert logp.grad.flatten().tolist() == pytest.approx([1.3, 0.9, -1.3, -0.9])
+
+
 def test_the_overlong_penalty_covers_the_last_fifth():
     assert bicc.overlong_penalty(torch.tensor([1, 80, 90, 100]), 100).tolist() == [0, 0, -0.5, -1]
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.1])
-@pytest.mark.parametrize("algo, theirs", [("grpo", "grpo"), ("drgrpo", "dr_grpo"), ("dapo", "dapo"), ("gspo", "grpo")])
+@pytest.mark.parametrize(
+    "algo, theirs", [("grpo", "grpo"), ("drgrpo", "dr_grpo"), ("dapo", "dapo"), ("gspo", "grpo"), ("cispo", "cispo")]
+)
 def test_loss_and_gradient_equal_trls(tiny, tmp_path, algo, theirs, beta):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -114,7 +123,7 @@ def test_loss_and_gradient_equal_trls(tiny, tmp_path, algo, theirs, beta):
         importance_sampling_level="sequence" if algo == "gspo" else "token",
         scale_rewards="none" if algo == "drgrpo" else "group",
         epsilon={"gspo": 3e-4}.get(algo, 0.2),
-        epsilon_high={"gspo": 4e-4, "dapo": 0.28}.get(algo, 0.2),
+        epsilon_high={"gspo": 4e-4, "dapo": 0.28, "cispo": None}.get(algo, 0.2),  # None is TRL's own default
         beta=beta,
         use_bias_correction_kl=False,  # TRL's default multiplies its KL term by ρ
         max_completion_length=12,
@@ -135,7 +144,7 @@ def test_loss_and_gradient_equal_trls(tiny, tmp_path, algo, theirs, beta):
     assert torch.allclose(advantages, their_advantages, atol=1e-5)
 
     for seed in range(5):
-        logp, old, mask = tensors(seed, noise=1e-3 if algo == "gspo" else 0.3)
+        logp, old, mask = tensors(seed, noise={"gspo": 1e-3, "cispo": 2.0}.get(algo, 0.3))
         ref = old - torch.rand(8, 9)
         trainer._get_per_token_logps_and_entropies = lambda *_, logp=logp, **__: (logp, torch.zeros(8, 9), None)
         inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask.long())
