@@ -102,13 +102,14 @@ class Answer:
     conditioned_prompt: list[int] = _NOT_SET  # (q, O∓), which is just q without BiCC or without an opposite side
     context_tokens: int = 0  # in O∓
     form: Form | None = None  # of BiCC's ratio, or None if this answer has no context
-    old_logp: Tensor = _NOT_SET  # log π_old(o | q): the sampler's, until update.score_old_policy pins the trainer's
-    ref_logp: Tensor = _NOT_SET  # log π_ref(o | q), if update.needs_reference
+    old_logp: Tensor = _NOT_SET  # log π_old(o | q): the sampler's, until it is pinned
+    pinned: bool = False  # update.score_old_policy has replaced old_logp with the trainer's own value
+    ref_logp: Tensor = _NOT_SET  # log π_ref(o | q), where update.needs_reference and the loss can use it
     mask: Tensor = _NOT_SET  # a token that is false here leaves the loss and its normaliser
     weights: Tensor = _NOT_SET  # multiplies each token's term of the objective, and leaves the normaliser alone
 
     # update.set_advantages sets these.
-    delta: float = 0.0  # δ
+    delta: float = _NOT_SET  # δ, unless another answer stands in for this one (update.stand_ins)
     advantage: float = 0.0  # A
     token_advantages: Tensor = _NOT_SET
 

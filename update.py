@@ -42,7 +42,7 @@ def flatten(groups: Groups) -> list[Answer]:
 
 
 def needs_reference(settings: Settings) -> bool:
-    """Whether train.py loads π_ref, so that every answer gets its ref_logp."""
+    """Whether train.py loads π_ref. For any reason but RCC's, every answer then gets its ref_logp."""
     rcc_needs_it = settings.rcc and settings.rcc_against == "ref" and settings.rcc_delta != "zero"
     return rcc_needs_it or settings.kl_coef > 0
 
@@ -69,20 +69,40 @@ def prepare(graded: list[Group], settings: Settings, chat: Chat, model: Model, r
         answer.sampler_logp = answer.sampler_logp.to(model.device, non_blocking=True)
         answer.entropy = answer.entropy.to(model.device, non_blocking=True)
         answer.old_logp = answer.sampler_logp
+        answer.pinned = False
         answer.mask = answer.sampled.clone()
         answer.weights = torch.ones_like(answer.sampler_logp)
 
+    scored = _worth_scoring(groups, settings)
     if reference is not None:
-        texts = [(answer.prompt, answer.tokens) for answer in answers]
-        for answer, logp in zip(answers, score(reference, texts, settings), strict=True):
+        only_for_rcc = settings.rcc and not needs_reference(Settings(**vars(settings) | {"rcc": False}))
+        wanted = scored if only_for_rcc else answers
+        texts = [(answer.prompt, answer.tokens) for answer in wanted]
+        for answer, logp in zip(wanted, score(reference, texts, settings), strict=True):
             answer.ref_logp = logp
 
     # In half precision, the sampler's log-probs differ from the trainer's by rounding. That is enough to trip
     # GSPO's clip under BiCC, and it adds up in a summed δ, so in those cases the trainer scores the answers again.
     sensitive = settings.bicc or (settings.rcc and settings.rcc_delta == "sum")
     if sensitive and model.compute_dtype != torch.float32:
-        score_old_policy(answers, settings, model)
+        score_old_policy(scored, settings, model)
     return groups
+
+
+def stand_ins(group: list[Answer], settings: Settings) -> list[Answer]:
+    """For each answer, the one whose δ counts for it. That is the answer itself, if δ can reach the loss.
+
+    With equal rewards, a group's Cov(r, δ) is 0 for any δ. Its first answer then stands for all of them in the logs.
+    """
+    pooled = settings.rcc and settings.rcc_cov == "step"
+    mixed = len({answer.right for answer in group}) > 1
+    trial_delta = torch.arange(len(group)).float()  # a fork's baseline may read δ even where rewards are equal
+    centred, _ = rcc.centred_and_std(rewards_of(group), trial_delta)
+    return group if pooled or mixed or centred.any() else group[:1] * len(group)
+
+
+def _worth_scoring(groups: Groups, settings: Settings) -> list[Answer]:
+    return [answer for group in groups for answer in dict.fromkeys(stand_ins(group, settings))]
 
 
 def _add_overlong_penalty(group: Group, settings: Settings) -> None:
@@ -121,22 +141,24 @@ def score(model: Model, texts: list[Text], settings: Settings) -> list[Tensor]:
 
 def score_old_policy(answers: list[Answer], settings: Settings, model: Model) -> None:
     """Pin old_logp to the trainer's own value, in place of the sampler's. `model` must still be π_old."""
-    waiting = [answer for answer in answers if answer.old_logp is answer.sampler_logp]
+    waiting = [answer for answer in answers if not answer.pinned]
     texts = [(answer.prompt, answer.tokens) for answer in waiting]
     for answer, logp in zip(waiting, score(model, texts, settings), strict=True):
         answer.old_logp = logp
+        answer.pinned = True
 
 
 def pin_old_policy(minibatches: list[Groups], settings: Settings, model: Model) -> None:
     """Score the denominators of the updates after the first, while `model` is still π_old."""
     later = minibatches if settings.updates_per_rollout > 1 else minibatches[1:]
-    answers = [answer for minibatch in later for answer in flatten(minibatch)]
+    groups = [group for minibatch in later for group in minibatch]
+    answers = flatten(groups)
+    learners = set(_with_advantage(answers))
+    if delta_moves(settings):  # an answer may then get its advantage only in a later update
+        learners.update(_worth_scoring(groups, settings))
 
     # Without a context, ρ is near 1, where the sampler's rounding could trip the clip.
-    plain = [answer for answer in answers if answer.form is None]
-    if not delta_moves(settings):  # or else an answer may get its advantage only in a later update
-        plain = _with_advantage(plain)
-    score_old_policy(plain, settings, model)
+    score_old_policy([answer for answer in answers if answer in learners and answer.form is None], settings, model)
 
     conditioned = [answer for answer in answers if answer.form == "conditioned"]
     for answer, logp in zip(conditioned, _score_with_context(model, conditioned, settings), strict=True):
@@ -162,16 +184,17 @@ def set_advantages(groups: Groups, settings: Settings, model: Model, ranks: Rank
     optimizer step has `moved` the model.
     """
     answers = flatten(groups)
-    _set_deltas(answers, settings, model, moved)
+    _set_deltas(_worth_scoring(groups, settings), settings, model, moved)
+    group_deltas = [[answer.delta for answer in stand_ins(group, settings)] for group in groups]
     all_rewards = torch.cat(ranks.gather(rewards_of(answers)))
-    all_deltas = torch.tensor(gather(ranks, [answer.delta for answer in answers]))
+    all_deltas = torch.tensor(gather(ranks, [delta for own in group_deltas for delta in own]))
     pooled_cov = rcc.pooled_covariance(all_rewards, all_deltas)
 
-    for group in groups:
+    for group, own_deltas in zip(groups, group_deltas, strict=True):
         if not group:  # none of its answers has a reward
             continue
         rewards = rewards_of(group)
-        deltas = torch.tensor([answer.delta for answer in group]) if settings.rcc else None
+        deltas = torch.tensor(own_deltas) if settings.rcc else None
         cov = pooled_cov if settings.rcc_cov == "step" else None
         centred, std = rcc.centred_and_std(rewards, deltas, cov)
         advantages = bicc.OBJECTIVES[settings.algo].advantage(rewards, centred, std)

@@ -74,7 +74,7 @@ class StepReport:
     def add_sampler_gap(self, groups: Groups, model: Model) -> None:
         """Beyond rounding, a gap between the sampler and the trainer means two policies. `model` must be π_old."""
         answers = update.flatten(groups)
-        scored = {answer: answer.old_logp for answer in answers if answer.old_logp is not answer.sampler_logp}
+        scored = {answer: answer.old_logp for answer in answers if answer.pinned}
         scored |= {answer: answer.logp for answer in answers if answer.logp is not None}
         if answers and not scored:  # the longest answer gets a pass, only for this check
             longest = max(answers, key=lambda answer: len(answer.tokens))
@@ -88,13 +88,14 @@ class StepReport:
         settings = self._settings
         has_delta = update.needs_reference(settings) or update.delta_moves(settings)
         if update.needs_reference(settings):
-            self._add_kl(update.flatten(groups))
+            scored = groups if settings.kl_coef else [update.stand_ins(group, settings) for group in groups]
+            self._add_kl(update.flatten(scored))
         if has_delta:
             self.add("rcc/cov_pooled", pooled_cov)
         for group in groups:
             mixed = len({answer.right for answer in group}) > 1
             if has_delta:
-                self._add_rcc(group, mixed)
+                self._add_rcc(update.stand_ins(group, settings), mixed)
             self._add_ratios(group, mixed, moved)
             if mixed and settings.bicc:
                 used = torch.tensor([answer.context_tokens for answer in group])

@@ -24,6 +24,7 @@ METHOD = dict(temperature=T, max_new_tokens=NEW, micro_batch_tokens=150, context
 REWARDS = [[1, 0, 0, 1], [0.2, 0.2, 0.2, 0.2], [0, 0.6, 0.1, 0], [1, 1, 0.7, 1]]
 COLUMNS = ("answers", "logps", "rewards")
 EPS = dict(grpo=(0.2, 0.2), drgrpo=(0.2, 0.2), dapo=(0.2, 0.28), gspo=(3e-4, 4e-4), gmpo=(0.4, 0.4), aspo=(0.2, 0.2))
+EPS["cispo"] = (1.0, 4.0)
 
 
 def method(**changes):
@@ -125,6 +126,8 @@ class World:
                     rho = d.exp().tolist()
                     u = [(x <= 1 + hi) * min(1 / x, 3) if A > 0 else (x >= 1 - lo) * min(x, 3) for x in rho]
                     term = torch.tensor(u) * A * new
+                elif m.algo == "cispo":
+                    term = torch.tensor([min(x, 5) for x in d.exp().tolist()]) * A * new
                 elif m.algo == "gmpo":
                     rho = (d.clamp(max=hi) if A > 0 else d.clamp(min=-lo)).mean().exp()
                     term = A * (rho if A > 0 else rho.clamp(max=cap))
@@ -134,7 +137,10 @@ class World:
                     term = term.clamp(min=cap * A) if A < 0 else term
                 x = logp("ref", q, o) - logp(None, q, o) if m.kl_coef else torch.zeros(len(o))
                 term = (term - m.kl_coef * (x.exp() - x - 1)).sum()
-                total -= term / {"drgrpo": 16 * NEW, "dapo": self.tokens, "aspo": self.tokens}.get(m.algo, 16 * len(o))
+                if m.algo in ("dapo", "aspo", "cispo"):
+                    total -= term / self.tokens
+                else:
+                    total -= term / (16 * (NEW if m.algo == "drgrpo" else len(o)))
         parameters = [p for _, p in sorted(self.theirs[now].named_parameters())]
         return total.item(), torch.cat([g.flatten() for g in torch.autograd.grad(total, parameters)])
 
@@ -146,7 +152,7 @@ class World:
             assert loss == pytest.approx(expected_loss, abs=1e-5)
             assert relative_error(gradient, expected) < 1e-4
         logged = self.logged(m, groups, now)
-        assert logged["clip/right"] + logged["clip/wrong"] > 0
+        assert logged["clip/right"] + logged["clip/wrong"] > 0 or m.algo == "cispo"
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +217,7 @@ def with_noise(groups):
 def test_noise_in_the_sampler_is_logged_and_trips_no_clip(world):
     m = method(algo="gspo", bicc=False, rcc=False)
     groups = world.records(m, with_noise(world.groups))
-    assert all(answer.old_logp is answer.sampler_logp for answer in update.flatten(groups))
+    assert not any(answer.pinned for answer in update.flatten(groups))
     world.backward(m, groups)
     logged = world.logged(m, groups)
     assert logged["clip/right"] == logged["clip/wrong"] == 0 and logged["sampler_gap"] == pytest.approx(0.05, abs=1e-4)
@@ -289,7 +295,7 @@ def test_in_half_precision_a_summed_delta_holds_none_of_the_samplers_rounding(wo
     m, model = method(rcc_delta="sum", bicc=use_bicc), load_model(world.folder, CPU, dtype="bfloat16")
     groups = update.prepare([graded(**vars(g)) for g in world.groups], m, world.chat, model, model)
     update.set_advantages(groups, m, model, Ranks())
-    assert [answer.delta for answer in update.flatten(groups)] == [0] * 16
+    assert [answer.delta for answer in update.flatten(groups)] == [0] * 5 + [None] * 3 + [0] * 8
 
 
 @pytest.mark.parametrize("changes", [dict(rcc=False), dict(kl_coef=0.1), dict(rcc_cov="step", algo="dapo")], ids=str)
@@ -363,7 +369,8 @@ def test_logged_log_w_covariance_and_kl(world):
     groups = world.records(m)
     world.backward(m, groups)
     logged, log_w, covariances = world.logged(m, groups), {"right": [], "wrong": []}, []
-    texts = [(answer.prompt, answer.tokens, T) for answer in update.flatten(groups)]
+    sample = groups[0] + groups[1][:1] * 4 + groups[2] + groups[3]  # the second group's rewards are equal
+    texts = [(answer.prompt, answer.tokens, T) for answer in sample]
     x = torch.cat([oracle_logp(world.theirs["ref"], *text) - oracle_logp(old, *text) for text in texts])
     assert logged["kl"] == pytest.approx((x.exp() - x - 1).mean().item(), rel=1e-3)
     for g in (world.groups[0], world.groups[2]):
