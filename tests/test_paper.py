@@ -126,6 +126,8 @@ def naive(s, chat, now, old, ref, groups, chosen):
                     for row, x in zip(group, d, strict=True)
                 ]
             )
+    if s["rcc_cov"] == "group":  # in the logs, the first answer stands for a group with equal rewards
+        pairs = [group if len({r for r, _ in group}) > 1 else group[:1] * len(group) for group in pairs]
     pooled = cov(sum(pairs if s["rcc_against"] == "ref" else [pairs[b] for b in chosen], []))
     loss, cap = 0, s["dual_clip"] if s["bicc"] or s["dual_clip_always"] else 1e30
     for b in chosen:

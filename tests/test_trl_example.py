@@ -85,7 +85,8 @@ def test_its_gradient_equals_ours(example, tiny, tmp_path, beta, several):
     update.backward(ours, records, same, update.count(records, Ranks()), moved=False)
     answers = update.flatten(records)
     assert (len(answers) < 12) == several
-    assert any(answer.context_tokens for answer in answers) and max(abs(answer.delta) for answer in answers) > 0.01
+    assert any(answer.context_tokens for answer in answers)
+    assert max(abs(answer.delta or 0) for answer in answers) > 0.01
     for name, expected in hub_tensors(ours, tiny, {name: p.grad for name, p in ours.named_parameters()}):
         assert relative_error(gradient[name], expected) < 1e-4, name
     assert ("kl" in trainer.state.log_history[-1]) == bool(beta)
