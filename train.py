@@ -217,6 +217,7 @@ def _train(run: Run, settings: update.Settings) -> None:
             for index, group in zip(by_index, groups, strict=True):
                 parts[index * minibatches // prompts_per_step].append(group)
             update.pin_old_policy(parts, settings, decoder)
+            report.start_drift(by_index, decoder)
 
             # 4. Take one optimizer step for each mini-batch.
             for number, part in enumerate(parts * updates_per_rollout):
@@ -237,6 +238,7 @@ def _train(run: Run, settings: update.Settings) -> None:
                 else:
                     metrics["skipped"] = 1
                 decoder.zero_grad(set_to_none=ranks.size == 1)  # DDP's gradients are views of its buckets
+            report.add_drift(decoder)
 
         # 5. Log, save and evaluate. run.state is saved as it stands here.
         samples = report.samples(step, graded, run.chat)

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -20,6 +20,10 @@ from model import Model
 from rollout import MORE_ROOM, Answer, Group
 from update import Groups, Settings
 
+# Drift keeps a whole distribution for each token that it looks at, so these two bound its memory and its time.
+_DRIFT_ANSWERS = 4
+_DRIFT_TOKENS = 32  # of each answer
+
 
 class StepReport:
     """The figures of one step. docs/logs.md explains each, and a fork can log its own with add()."""
@@ -30,6 +34,8 @@ class StepReport:
         self._grading_seconds = 0.0
         self.sampled_tokens = 0  # on this rank
         self.log_w: dict[Answer, float] = {}  # the mean over each answer's tokens, from its first update
+        self._watched: list[tuple[Answer, slice]] = []  # the stretches of answers on which drift is measured
+        self._before: list[Tensor] = []  # their distributions before the step's updates
 
     def add(self, name: str, values: Tensor | Sequence[float] | float) -> None:
         values = torch.as_tensor(values, dtype=torch.float64)
@@ -82,6 +88,25 @@ class StepReport:
         if scored:
             gaps = [(logp - answer.sampler_logp).abs() for answer, logp in scored.items()]
             self.add("sampler_gap", _of_sampled_tokens(gaps, list(scored)))
+
+    def start_drift(self, by_index: dict[int, Group], model: Model) -> None:
+        """Record the policy on the first answer of the step's first few groups, whichever ranks they are on."""
+        for index, group in by_index.items():
+            if index < _DRIFT_ANSWERS:
+                answer = group.answers[0]
+                spare = max(0, len(answer.tokens) - _DRIFT_TOKENS)
+                start = spare * index // (_DRIFT_ANSWERS - 1)  # long answers are covered from opening to end
+                self._watched.append((answer, slice(start, start + _DRIFT_TOKENS)))
+        self._before = _distributions(model, self._watched, self._settings)
+
+    def add_drift(self, model: Model) -> None:
+        """KL(π before ‖ π now) at each watched token. It sums over the vocabulary, so a few tokens are enough."""
+        now = _distributions(model, self._watched, self._settings)
+        for before, after in zip(self._before, now, strict=True):
+            terms = before.exp() * (before - after)
+            terms = terms.masked_fill(before.isneginf(), 0)  # a token that a fork forbids would give NaN
+            self.add("drift", terms.sum(1))
+        self._before = []  # this frees their memory for the evaluation
 
     def add_minibatch(self, groups: Groups, pooled_cov: Tensor, moved: bool) -> None:
         """Call this after update.backward. Until the model has `moved`, it is the policy that sampled."""
@@ -185,6 +210,33 @@ class StepReport:
         if with_parts:
             row["parts"] = answer.parts
         return row
+
+
+@torch.no_grad()
+def _distributions(model: Model, stretches: list[tuple[Answer, slice]], settings: Settings) -> list[Tensor]:
+    """For each stretch of an answer, the log-probs (L, V) of the whole vocabulary wherever the policy wrote a token."""
+    if not stretches:
+        return []
+    prefixes = [answer.prompt + answer.tokens[: part.start] for answer, part in stretches]
+    tokens = [answer.tokens[part] for answer, part in stretches]
+    longest = max(len(prefix) for prefix in prefixes) + _DRIFT_TOKENS
+    per_pass = max(1, settings.micro_batch_tokens // longest)
+    scores: list[Tensor] = []
+    with ExitStack() as undo:
+        for module in model.modules():  # dropout would count as drift, and would use up random numbers
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        for first in range(0, len(stretches), per_pass):
+            rows = slice(first, first + per_pass)
+            padded = model(prefixes[rows], tokens[rows], settings.temperature, extra=lambda x, _: x.log_softmax(1))
+            scores.extend(padded)
+
+    distributions = []
+    for row, (answer, part) in zip(scores, stretches, strict=True):
+        sampled = answer.sampled[part]
+        logp = row[: len(sampled), 1:]  # without the padding, and without the column of the token's own log-prob
+        distributions.append(logp[sampled])
+    return distributions
 
 
 def _of_sampled_tokens(values: list[Tensor], answers: list[Answer]) -> Tensor:

@@ -26,6 +26,7 @@ PANELS = {
     "Truncated answers (cut)": "cut",
     "Entropy, in nats per token": "entropy",
     "Gradient norm": "grad_norm",
+    "Drift: the KL of one step": "drift",
     "KL to the reference": "kl",
     "Clipped tokens": "clip/(right|wrong)",
     "BiCC: log w, the context's effect": "log_w/(right|wrong)",
@@ -45,7 +46,7 @@ _MAX_CUSTOM_PANELS = 18
 _COLUMNS = 4
 _PANEL_INCHES = (3.9, 2.7)
 _TITLE_CHARACTERS = 40
-_SPIKE = 10  # times the median gradient norm, which would flatten the rest on a linear axis
+_SPIKE = 10  # times the median gradient norm or drift, which would flatten the rest on a linear axis
 _FEW_POINTS = 20  # up to here, each point is marked and none is averaged
 _WINDOWS = 25  # a moving average spans a 25th of the curve, and at least five points
 
@@ -129,9 +130,9 @@ def _draw_panel(axes: Any, title: str, names: list[str], rows: list[dict[str, An
         axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
         low, high = axes.get_ylim()
         axes.set_ylim(max(low, -0.005), min(high, 1.005))
-    elif names == ["grad_norm"]:
-        norms = [row["grad_norm"] for row in rows if row.get("grad_norm")]
-        if norms and max(norms) > _SPIKE * np.median(norms):
+    elif names in (["grad_norm"], ["drift"]):
+        values = [row[names[0]] for row in rows if row.get(names[0])]
+        if values and max(values) > _SPIKE * np.median(values):
             axes.set_yscale("log", nonpositive="mask")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter("")
