@@ -4,6 +4,7 @@
     python compare.py --runs=out/a,out/b     only report on runs that exist
     python compare.py --runs=out/a           one run's dashboard
     python compare.py --evals=a.json,b.json  two saved evaluations, problem by problem
+    python compare.py --evals=out/a          the same for a run's first and last evaluation
 
 A seed gives every arm the same problems and random numbers, so differences are paired. Repeating a command resumes.
 """
@@ -22,7 +23,7 @@ import train
 from configurator import InputError
 from harness import plots
 from harness.code import changed_files
-from harness.differences import compare_evaluations
+from harness.differences import compare_evaluations, first_and_last
 from harness.evaluation import aligned
 from harness.files import read_log, read_object, write_json
 from harness.intervals import format_interval, interval, paired
@@ -36,7 +37,7 @@ seeds: str = "0,1,2,3,4"  # comma-separated
 ranks: int = 1  # processes of each run
 jobs: int = 1  # runs side by side, which share the CPU's cores and print to their own output.txt
 runs: str = ""  # comma-separated run folders or patterns: report on these, and train nothing
-evals: str = ""  # two files of eval.py, or two run folders: compare these problem by problem, and train nothing
+evals: str = ""  # two files of eval.py, or one or two run folders: compare these problem by problem, and train nothing
 baseline: str = ""  # the arm that the others are paired with; by default the first given, or else the plainest
 metric: str = ""  # a name in metrics.jsonl; by default every evaluation's pass@1, or else the reward
 out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the plots
@@ -315,8 +316,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         configurator.require(settings, "ranks jobs", lambda x: x > 0, "above 0")
         if evals:
-            configurator.require(settings, "evals", lambda x: x.count(",") == 1, "two paths with a comma between")
-            first, second = (Path(name.strip()) for name in evals.split(","))
+            configurator.require(settings, "evals", lambda x: x.count(",") <= 1, "a run's folder, or two paths")
+            paths = [Path(name.strip()) for name in evals.split(",")]
+            first, second = paths if len(paths) == 2 else first_and_last(paths[0])
             compare_evaluations(first, second, Path(out_dir, "gained_and_lost.html"), print)
         else:
             plots.require_matplotlib()

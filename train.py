@@ -21,14 +21,14 @@ import update
 from bicc import OBJECTIVES, Algo, Form, Place
 from data.problems import INSTRUCTION, pick
 from engine.memory import out_of_memory_advice
-from engine.ranks import Device, Dtype
+from engine.ranks import Device, Dtype, RankFailed
 from harness.custom_rewards import RewardError
+from harness.diagnosis import summary
 from harness.dry_run import dry_run_report
 from harness.metrics import StepReport
 from harness.run import Run
 from harness.settings import check_settings
 from harness.start import begin, open_run
-from harness.summary import summary
 from harness.variance import baseline_variances
 from model import Model
 from pretrained.loading import speed_up
@@ -242,7 +242,7 @@ def _train(run: Run, settings: update.Settings) -> None:
 
         # 5. Log, save and evaluate. run.state is saved as it stands here.
         samples = report.samples(step, graded, run.chat)
-        loop.log_step(metrics | report.result(ranks), samples, report.sampled_tokens, start, sampled_at)
+        loop.log_step(metrics | report.result(ranks), samples, report, start, sampled_at)
         loop.save(step)
         loop.evaluate(step)
     loop.export()
@@ -260,7 +260,7 @@ def settings_from(argv: Sequence[str] | None) -> update.Settings:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with configurator.short_errors(configurator.InputError, MemoryError, RewardError):
+    with configurator.short_errors(configurator.InputError, MemoryError, RewardError, RankFailed):
         chosen = vars(settings_from(argv))
         with configurator.applied(globals(), chosen) as settings:
             if dry_run:

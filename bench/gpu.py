@@ -34,8 +34,8 @@ from engine import cuda_graphs
 from engine.attention import has_flash
 from engine.lora import adapted_layers, add_adapters
 from engine.memory import room_to_sample, tune_allocator
-from engine.passes import accumulate_gradient, idle_backward
-from engine.ranks import Ranks, joined
+from engine.passes import accumulate_gradient
+from engine.ranks import Ranks, idle_backward, joined
 from harness import checkpoint
 from harness.estimate import device_gb
 from model import Model

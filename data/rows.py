@@ -320,7 +320,7 @@ def _templated_turns(text: str) -> list[dict[str, str]]:
     return []
 
 
-def _asks_format(text: str) -> bool:
+def asks_format(text: str) -> bool:
     """Whether the text says how to mark the final answer."""
     lower = text.lower()
     # The pattern is slow, so the search starts just before the first word that it needs.
@@ -335,7 +335,7 @@ def with_instruction(problem: Problem, instruction: str) -> Problem:
     if not instruction or problem.frame or not problem.row:  # a raw prompt and the built-in task get none
         return problem
     texts = [problem.question, *(message["content"] for message in problem.history)]
-    if any(instruction in text or _asks_format(text) for text in texts):
+    if any(instruction in text or asks_format(text) for text in texts):
         return problem
     fields: dict[str, Any] = vars(problem) | {"question": problem.question + "\n\n" + instruction}
     return Problem(**fields)  # quicker than replace

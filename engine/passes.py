@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from engine.logprobs import PerToken, PrefixCache
+from engine.ranks import Ranks, idle_backward
 from engine.transformers_model import TransformersModel
 from engine.tree import Tree, count_tokens
 
@@ -156,15 +157,15 @@ def _padded_micro_batches(texts: Sequence[Text], budget: int) -> list[list[int]]
 def run_passes(policy: nn.Module, passes: list[Prefixes], loss_of: PassLoss) -> float:
     """Add the gradient of loss_of(i) for each pass i, whose rows have the prefixes passes[i]. Returns the loss.
 
-    The gradient is summed over the ranks, which wait for each other once.
+    The gradient is summed over the ranks, which wait for each other once, when all their passes have succeeded.
     """
     ddp = cast(DistributedDataParallel, policy) if hasattr(policy, "no_sync") else None  # also inside torch.compile
     ranks = ddp.process_group.size() if ddp else 1
     model = _unwrapped(policy)
 
-    def run(i: int, cache: PrefixCache | None, sync: bool) -> float:
+    def run(i: int, cache: PrefixCache | None) -> float:
         # The graph must end with this call. Its small nodes would leave the freed heap in pieces too small to reuse.
-        with ddp.no_sync() if ddp and not sync else nullcontext():
+        with ddp.no_sync() if ddp else nullcontext():
             loss = loss_of(i, cache)
             (loss * ranks).backward()  # DDP averages over the ranks, and we want their sum
         return loss.item()
@@ -176,10 +177,11 @@ def run_passes(policy: nn.Module, passes: list[Prefixes], loss_of: PassLoss) -> 
     if not isinstance(model, TransformersModel):
         for prefix, numbers in _worth_caching(passes).items():
             with _cached_prefix(model, list(prefix)) as cache:
-                total += sum(run(i, cache, sync=False) for i in numbers)
+                total += sum(run(i, cache) for i in numbers)
             waiting -= set(numbers)
-    total += sum(run(i, None, sync=i == max(waiting)) for i in sorted(waiting))
-    if not waiting and (ddp or not passes):
+    total += sum(run(i, None) for i in sorted(waiting))
+    if ddp or not passes:
+        Ranks(size=ranks).meet()
         idle_backward(policy)
     return total
 
@@ -222,11 +224,6 @@ def _run_scaled(policy: nn.Module, passes: list[Prefixes], loss_of: PassLoss, to
     for p, gradient in earlier.items():
         cast(Tensor, p.grad).add_(gradient)
     return loss
-
-
-def idle_backward(policy: nn.Module) -> None:
-    """A zero gradient from a one-token pass: a rank with nothing to learn must still join the all-reduce."""
-    (policy([[0]], [[0]]).sum() * 0).backward()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, cast
@@ -29,7 +29,6 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from configurator import InputError
-from engine.passes import idle_backward
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -40,6 +39,16 @@ _T = TypeVar("_T")
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "NVIDIA_VISIBLE_DEVICES")
 _NAMES_A_GPU = re.compile(r"\d|GPU-|MIG-")
 _PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that names the signal to get when the parent process ends
+
+_gathering = False  # this process is in the midst of Ranks.gather
+
+
+class RankFailed(Exception):
+    """Another rank has failed, and has said so in place of what it should have sent."""
+
+
+def is_gathering() -> bool:
+    return _gathering
 
 
 @dataclass(frozen=True)
@@ -58,11 +67,29 @@ class Ranks:
         return range(self.rank, count, self.size)
 
     def gather(self, value: _T) -> list[_T]:
+        """Each rank's value. Ranks wait for each other only here, so here they all learn of a failure."""
+        global _gathering
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        _gathering = True
+        try:
+            dist.all_gather_object(values, value)
+        finally:
+            _gathering = False
+        for failure in values:
+            if isinstance(failure, RankFailed):
+                raise failure
         return values
+
+    def meet(self) -> None:
+        """Call this just before any other collective, in which a rank would wait in vain for one that has failed."""
+        self.gather(None)
+
+    def tell_of(self, error: BaseException) -> None:
+        """The other ranks raise RankFailed at their next gather, unless they have failed too."""
+        with suppress(RankFailed):
+            self.gather(RankFailed(f"rank {self.rank} has stopped, with {type(error).__name__}: {error}"))
 
     def each(self, action: Callable[[], _T], *errors: type[Exception]) -> list[_T]:
         """Run an action on every rank and gather the results. If it fails on one, it raises on all.
@@ -174,6 +201,11 @@ def sharded_optimizer(kind: type[Optimizer], parameters: Iterable[Any], ranks: i
     if ranks == 1:
         return kind(parameters, **options)
     return ZeroRedundancyOptimizer(parameters, kind, **options)
+
+
+def idle_backward(policy: nn.Module) -> None:
+    """A zero gradient from a one-token pass. Inside DDP, it sums the gradients that the ranks hold."""
+    (policy([[0]], [[0]]).sum() * 0).backward()
 
 
 def data_parallel(decoder: nn.Module, ranks: int) -> nn.Module:

@@ -29,6 +29,7 @@ FORMAT = 1  # of a checkpoint
 _NUMBER = ".number"  # ends the key of a state that is no tensor, as in some optimizers that a fork may use
 _OUR_FILES = re.compile(r"(manifest|state)\.json|(rank-\d+|state)\.safetensors")
 _RESUMED = "resumed_from_checkpoint"  # an attribute of each weight that a resume has loaded
+_AS_IN_JSON = {type(None), bool, int, float, str}
 
 Weights = Mapping[str, Tensor]  # a model's named_parameters()
 
@@ -41,6 +42,11 @@ def _folders(root: Path) -> dict[int, Path]:
         if number.isdecimal():
             folders[int(number)] = path
     return dict(sorted(folders.items()))
+
+
+def newest_before(root: Path, step: int) -> Path | None:
+    earlier = [folder for saved, folder in _folders(root).items() if saved < step]
+    return earlier[-1] if earlier else None
 
 
 def _own_parameters(weights: Weights, optimizer: Optimizer) -> tuple[Optimizer, dict[str, Tensor]]:
@@ -88,9 +94,19 @@ def _holds_only_our_files(folder: Path) -> bool:
 
 
 def save(
-    root: Path, step: int, weights: Weights, optimizer: Optimizer, state: dict[str, bytes], ranks: Ranks, keep: int
+    root: Path,
+    step: int,
+    weights: Weights,
+    optimizer: Optimizer,
+    state: dict[str, bytes],
+    ranks: Ranks,
+    keep: int,
+    harmful_step: int = 0,
 ) -> None:
-    """All ranks call this. Older checkpoints go only after the new one is whole, unless a user put files there."""
+    """All ranks call this. Older checkpoints go only after the new one is whole.
+
+    The newest `keep` stay. So do the newest from before `harmful_step`, and any in which a user has put files.
+    """
     require_finite(weights, step)
     folder = root / f"step-{step:06d}"
     shards = root / ".shards"
@@ -114,8 +130,9 @@ def save(
             manifest = {"format": FORMAT, "step": step, "crc32": checksums, "state_crc32": _checksums(state)}
             (partial / "manifest.json").write_text(json.dumps(manifest))
         so_far = [path for saved, path in _folders(root).items() if saved <= step]
+        spared = newest_before(root, harmful_step)
         for old in so_far[:-keep]:
-            if _holds_only_our_files(old):
+            if old != spared and _holds_only_our_files(old):
                 shutil.rmtree(old.rename(shards))  # renamed first, so that a kill leaves no half of one
 
     ranks.first(clear_leftovers)
@@ -206,7 +223,7 @@ def _checksums(files: dict[str, bytes]) -> dict[str, int]:
 def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     """Types must match exactly, since a defaultdict or a numpy number would come back as something else."""
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if kind in _AS_IN_JSON or (kind is list and _AS_IN_JSON.issuperset(map(type, value))):
         return value
     if kind is list:
         return [_encode(item, f"{name}[{index}]", tensors) for index, item in enumerate(value)]

@@ -11,7 +11,7 @@ from harness.code import changed_files
 from harness.evaluation import aligned
 from harness.files import atomic
 from harness.intervals import paired_difference
-from harness.responses import LAST_EVAL, Record, Responses, by_problem, read_responses, responses_path
+from harness.responses import FIRST_EVAL, LAST_EVAL, Record, Responses, by_problem, read_responses, responses_path
 
 _PAGE_START = """<!doctype html>
 <meta charset="utf-8"><meta name="generator" content="bicc-rcc"><title>Gained and lost problems</title>
@@ -64,6 +64,12 @@ def compare_evaluations(first: Path, second: Path, page: Path, report: Report) -
     with atomic(page) as partial:
         partial.write_text(_page(summary, sets), encoding="utf-8", errors="backslashreplace")
     report(f"\nthe problems that were gained and lost: {page}")
+
+
+def first_and_last(run: Path) -> tuple[Path, Path]:
+    if not (run / FIRST_EVAL).is_file():
+        raise InputError(f"{run} has no {FIRST_EVAL}; give --evals a run that has one, or two evaluations")
+    return run / FIRST_EVAL, run / LAST_EVAL
 
 
 def _read(path: Path) -> Responses:

@@ -11,9 +11,12 @@ from typing import Any
 import torch
 
 from configurator import InputError, Settings, short_errors
+from data.rows import asks_format
+from engine.chat import Problem
 from engine.ranks import Ranks, Report, use_gpu
 from harness.estimate import Plan, plan_for, require_room
 from harness.origin import at_one_commit, find_origin
+from harness.price import most_tokens
 from harness.run import Run
 from harness.runfolder import RunFolder
 from harness.sets import Sets
@@ -71,11 +74,24 @@ def _show_inputs(run: Run) -> None:
         _show("note: unless just one function of --reward returns `right`, the run will stop and ask for --scored_by")
     for name, benchmark in prompts.benchmarks.items():
         _show(f"evaluation: {len(benchmark)} problems of {name}")
-    problem = prompts.problems[0]
-    ids = prompts.chat.prompt(problem).ids
-    _show(f"\n--- {problem.source}, as the model sees it ({len(ids)} tokens) ---")
-    _show(prompts.chat.decode(ids))
-    _show(f"--- its gold answer: {problem.answer!r} ---\n")
+    in_training, in_evaluation = most_tokens(run)
+    _show(f"training can sample at most {in_training:,} tokens, and evaluation at most {in_evaluation:,}")
+
+    # A model that is trained on one format of answer may be scored on another.
+    shown = {_format_of(prompts.problems[0]): prompts.chat.prompt(prompts.problems[0])}
+    for first, *_ in prompts.benchmarks.values():
+        shown.setdefault(_format_of(first.problem), first)
+    for number, prompt in enumerate(shown.values()):
+        use = "an evaluation's prompt in another format" if number else "a training prompt"
+        _show(f"\n--- {use}: {prompt.problem.source}, as the model sees it ({len(prompt.ids)} tokens) ---")
+        _show(prompts.chat.decode(prompt.ids))
+        _show(f"--- its gold answer: {prompt.problem.answer!r} ---\n")
+
+
+def _format_of(problem: Problem) -> str:
+    """The parts of a prompt that tell the model how to answer."""
+    requests = [line for line in problem.question.split("\n") if asks_format(line)]
+    return repr([requests, problem.history, problem.frame])
 
 
 def _require_safetensors(folder: Path) -> None:

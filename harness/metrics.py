@@ -1,7 +1,7 @@
-"""What a step reports: its numbers, a few whole groups, and advice when it cannot be learning."""
+"""What a step reports: its numbers, a line on each of its groups, and a few whole groups."""
 
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from statistics import fmean, pstdev
@@ -17,7 +17,7 @@ import update
 from engine.chat import Chat
 from engine.ranks import Ranks
 from model import Model
-from rollout import MORE_ROOM, Answer, Group
+from rollout import Answer, Group
 from update import Groups, Settings
 
 # Drift keeps a whole distribution for each token that it looks at, so these two bound its memory and its time.
@@ -32,7 +32,7 @@ class StepReport:
         self._settings = settings
         self._totals: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
         self._grading_seconds = 0.0
-        self.sampled_tokens = 0  # on this rank
+        self._sampled: list[Group] = []  # on this rank, with those that a resampling objective has replaced
         self.log_w: dict[Answer, float] = {}  # the mean over each answer's tokens, from its first update
         self._watched: list[tuple[Answer, slice]] = []  # the stretches of answers on which drift is measured
         self._before: list[Tensor] = []  # their distributions before the step's updates
@@ -54,11 +54,24 @@ class StepReport:
 
     @contextmanager
     def grading(self, groups: list[Group]) -> Iterator[None]:
-        """Count these answers' tokens, and the time that grading them takes."""
-        self.sampled_tokens += sum(answer.length for group in groups for answer in group.answers)
+        """Note that these groups were sampled, and the time that grading them takes."""
+        self._sampled += groups
         start = time.perf_counter()
         yield
         self._grading_seconds += time.perf_counter() - start
+
+    def sampled_tokens(self, ranks: Ranks) -> int:
+        return sum(ranks.gather(sum(answer.length for group in self._sampled for answer in group.answers)))
+
+    def group_counts(self, ranks: Ranks) -> dict[str, list[int]]:
+        """For each group that any rank sampled: its problem's id, and its answers, the right and the truncated ones."""
+        own = []
+        for group in self._sampled:
+            right = sum(answer.right for answer in group.answers)
+            truncated = sum(answer.truncated for answer in group.answers)
+            own.append((group.answers[0].key, group.prompt.problem.id, len(group.answers), right, truncated))
+        rows = [row[1:] for row in sorted(update.gather(ranks, own))]  # by key, which no number of ranks changes
+        return {name: [row[i] for row in rows] for i, name in enumerate(("id", "answers", "right", "truncated"))}
 
     def add_rollout(self, groups: list[Group]) -> None:
         for group in groups:
@@ -247,59 +260,3 @@ def _of_sampled_tokens(values: list[Tensor], answers: list[Answer]) -> Tensor:
 def _has_sign(advantages: Tensor) -> Tensor:
     """False for an answer at its group's mean, where rounding alone picks the sign."""
     return advantages.abs() >= 1e-5 * advantages.abs().max()
-
-
-class Advisor:
-    """Warns of a run that cannot be learning: from the last five steps, and once for each cause."""
-
-    def __init__(self, rounding: float = 0.1, rcc_delta: rcc.Delta = "mean") -> None:
-        """`rounding` is the largest sampler_gap that the compute dtype explains. `rcc_delta` is the run's."""
-        self._rounding = rounding
-        self._rcc_delta = rcc_delta
-        self._recent: deque[dict[str, float]] = deque(maxlen=5)
-        self._said: set[str] = set()
-
-    def warnings(self, metrics: dict[str, float], last: bool) -> list[str]:
-        self._recent.append(metrics)
-        enough = last or len(self._recent) == self._recent.maxlen
-        found = []
-        if not metrics.get("sampler_gap", 0) <= self._rounding:  # written so that NaN warns too
-            found.append(
-                f"the sampler's and the trainer's log-probs differ by more than rounding (sampler_gap is over "
-                f"{self._rounding:.2g}), so answers do not come from the policy that is trained; see docs/forking.md"
-            )
-        if self._mean("rcc/flipped") > 0.05:
-            remedy = "A lower --lr" if self._rcc_delta == "mean" else "--rcc_delta=mean or a lower --lr"
-            found.append(
-                "RCC turns the sign of over 5% of the advantages (rcc/flipped), so right answers are pushed down or "
-                f"wrong ones up: δ has outgrown its approximation. {remedy} keeps it small"
-            )
-        if enough and self._mean("cut") > 0.5:
-            found.append("most answers are truncated at the token limit; if that lasts, " + MORE_ROOM)
-        has_advantages = any(name.startswith("clip/") for row in self._recent for name in row)
-        if enough and self._mean("mixed") == 0 and (self._mean("varied") > 0 or not has_advantages):
-            found.append(self._no_contrast())
-
-        found = [warning for warning in found if warning not in self._said]
-        self._said.update(found)
-        if metrics["skipped"]:
-            found.append("the gradient is not finite, so the update was skipped")
-        return found
-
-    def _mean(self, name: str) -> float:
-        return fmean(row.get(name, 0) for row in self._recent)
-
-    def _no_contrast(self) -> str:
-        if self._mean("varied") > 0:
-            return (
-                "rewards vary, but no group is mixed: all its answers get one verdict, so BiCC has no context. "
-                'A reward of 0.5 or more counts as right; if that is not so, return {"reward": ..., "right": ...}'
-            )
-        if self._mean("right") > 0.5:
-            remedy = "the problems are too easy: use harder --data, or raise --temperature or --group_size"
-        else:
-            remedy = (
-                "raise --max_new_tokens or --group_size, use easier --data, or pass --strict=false if the "
-                "answers in samples.jsonl are right but unmarked"
-            )
-        return f"no group is mixed (has both right and wrong answers), so there is no contrast; {remedy}"

@@ -16,7 +16,9 @@ from rollout import Answer
 Record = dict[str, Any]  # one response with its problem, and with its verdict once it is graded
 Responses = dict[str, list[Record]]  # by the set's name
 
-LAST_EVAL = "last_eval.responses.jsonl"  # in a run's folder
+# In a run's folder.
+FIRST_EVAL = "first_eval.responses.jsonl"
+LAST_EVAL = "last_eval.responses.jsonl"
 
 _REQUIRED = ("data", "problem", "question", "gold", "response", "tokens", "finished")
 _READ_LIMIT = 2**24  # bytes that are read to recognise a file, since --out may name a huge one by mistake

@@ -1,5 +1,6 @@
 """A run as train.py sees it: its ranks, problems, grader, state and models. harness/start.py makes one."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,6 @@ from engine.lora import add_adapters
 from engine.memory import out_of_memory_advice
 from engine.ranks import Ranks, sharded_optimizer
 from harness.code import Code
-from harness.custom_rewards import RewardError
 from harness.evaluation import under_eval_names
 from harness.files import value_checksum
 from harness.grading import Grader, Values, decode_answers
@@ -24,7 +24,6 @@ from harness.prompts import Prompts
 from harness.runfolder import RunFolder
 from harness.sets import Sets
 from harness.settings import RunConfig
-from harness.signals import Stopped
 from model import Model
 from pretrained.decoder import is_fused, lora_layout
 from rollout import Group, Sampling, sampling_from
@@ -48,6 +47,7 @@ class Run:
     checkpoint: Path | None  # of that step
     state: dict[str, Any] = field(default_factory=dict)  # what a fork keeps from step to step
     reward_values: list[Values] = field(default_factory=list)  # of this rank's answers, until the loop has seen them
+    started_at: float = field(default_factory=time.monotonic)
 
     @property
     def finished(self) -> bool:
@@ -102,9 +102,8 @@ class Run:
         return sharded_optimizer(kind, groups, self.ranks.size, **options)
 
     def grade(self, groups: list[Group]) -> None:
-        """A failure on one rank reaches all, so that they can save together."""
         decode_answers(self.chat, groups)
-        self.ranks.each(lambda: self.reward_values.extend(self.grader.grade(groups)), RewardError, Stopped)
+        self.reward_values += self.grader.grade(groups)
 
     def seed_torch(self, *key: int) -> None:
         """Our draws need no global seed, but a fork's new weights and dropout should repeat, and resume, too."""

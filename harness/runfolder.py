@@ -10,12 +10,14 @@ from typing import Any
 
 from configurator import InputError
 from harness.files import append_rows, atomic, json_line, parse_object, read_log, read_object, truncate_from, write_json
-from harness.responses import LAST_EVAL
+from harness.responses import FIRST_EVAL, LAST_EVAL
 from harness.settings import RunConfig
 from harness.trackers import Trackers
 from harness.upgrade import read_config
 
-_LOGS = ("metrics.jsonl", "samples.jsonl")
+GROUPS = "groups.jsonl"  # for each step, the counts of each group that it sampled
+_EVAL_COUNTS = "eval_counts.jsonl"  # for each evaluation, the right answers to each problem
+_LOGS = ("metrics.jsonl", "samples.jsonl", GROUPS, _EVAL_COUNTS)
 
 
 class RunFolder(ExitStack):
@@ -34,7 +36,7 @@ class RunFolder(ExitStack):
         """The config that binds this command. A run that has not taken a step has none, and may become another."""
         self.config = read_config(self.path)
         if not self.config:
-            for name in ("config.json", "summary.json", "checkpoints", "model", LAST_EVAL, *_LOGS):
+            for name in ("config.json", "summary.json", "checkpoints", "model", FIRST_EVAL, LAST_EVAL, *_LOGS):
                 if (self.path / name).exists():
                     raise InputError(f"{self.path} holds a {name} that is not from a run; choose another --out_dir")
         has_trained = self.model.exists() or self.checkpoints.exists() or any(row["step"] for row in self.metrics())
@@ -78,18 +80,21 @@ class RunFolder(ExitStack):
     def metrics(self) -> list[dict[str, Any]]:
         return read_log(self.path / "metrics.jsonl")
 
-    def log(self, metrics: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
+    def log(self, metrics: dict[str, Any], samples: Iterable[dict[str, Any]], groups: dict[str, Any]) -> None:
         samples = list(samples)
         append_rows(self.path / "metrics.jsonl", [metrics])
         append_rows(self.path / "samples.jsonl", samples)
+        append_rows(self.path / GROUPS, [{"step": metrics["step"], **groups}])
         if self._trackers:
             self._trackers.log(metrics, samples)
 
-    def has_scores(self, step: int) -> bool:
-        return any(key.startswith("eval/") for row in self.metrics() if row["step"] == step for key in row)
+    def scored_steps(self) -> list[int]:
+        return [row["step"] for row in self.metrics() if any(key.startswith("eval/") for key in row)]
 
-    def add_scores(self, scores: dict[str, Any]) -> None:
+    def add_scores(self, scores: dict[str, Any], counts: dict[str, Any]) -> None:
         """Merge an evaluation into the line of its step, which is the last. Step 0 gets a line of its own."""
+        truncate_from(self.path / _EVAL_COUNTS, scores["step"])  # a kill may have come between the two logs
+        append_rows(self.path / _EVAL_COUNTS, [{"step": scores["step"], "sets": counts}])
         path = self.path / "metrics.jsonl"
         lines = path.read_bytes().splitlines(keepends=True)
         is_logged = lines and parse_object(lines[-1]).get("step") == scores["step"]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
-from engine.ranks import under_torchrun
+from engine.ranks import is_gathering, under_torchrun
 
 _STOPPING = b"\nsaving and stopping (Ctrl-C again to stop now, without saving)\n"
 _REPEAT_SECONDS = 2.0  # between interruptions of a block that has not ended
@@ -80,8 +80,9 @@ def _is_second_ctrl_c(number: int, earlier: list[int]) -> bool:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """A stop request ends this block with Stopped. The block must change no weight, and wait for no other rank."""
+    """A stop request ends this block with Stopped. The block must change no weight."""
     global _may_interrupt
+    before = _may_interrupt
     try:
         _may_interrupt = True
         if _requested:
@@ -92,7 +93,7 @@ def interruptible() -> Iterator[None]:
     except _Interrupted:
         raise Stopped from None
     finally:
-        _may_interrupt = False
+        _may_interrupt = before
 
 
 def _interrupt(*_: object) -> None:
@@ -101,7 +102,8 @@ def _interrupt(*_: object) -> None:
         # The repeat has a signal of its own, since a second SIGTERM can mean "stop without saving".
         signal.signal(signal.SIGUSR2, _interrupt)
         after(_REPEAT_SECONDS, lambda: os.kill(os.getpid(), signal.SIGUSR2))
-        raise _Interrupted
+        if not is_gathering():  # the other ranks would be left in the middle of it
+            raise _Interrupted
 
 
 def after(seconds: float, function: Callable[[], None]) -> threading.Timer:

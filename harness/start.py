@@ -159,7 +159,8 @@ def begin(run: Run, decoder: Model, reference: Model | None, optimizer: Optimize
     ranks.first(lambda: code.keep_copy(run.code, run.folder.path))
     ranks.first(lambda: run.folder.begin(run.config, first_step))
     _announce(run)
-    return run.folder.enter_context(Loop(run, policy, decoder, reference, optimizer))
+    rows = ranks.first(run.folder.metrics)
+    return run.folder.enter_context(Loop(run, policy, decoder, reference, optimizer, rows))
 
 
 def _announce(run: Run) -> None:

@@ -1,10 +1,11 @@
 """Views of a run while it trains: curves.png, TensorBoard, and Weights & Biases. The JSON logs remain the record."""
 
+import importlib.util
 import math
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -29,43 +30,51 @@ class Trackers(AbstractContextManager["Trackers"]):
 
     def __init__(self, folder: Path, config: dict[str, Any], first_step: int) -> None:
         self._folder = folder
-        self._drawing = os.environ.get("BICC_RCC_CURVES") != "0"
         self._next_drawing = time.monotonic() + _FIRST_DRAWING_SECONDS / _DRAWING_SHARE
-        self._board = _Board(folder, first_step) if config["tensorboard"] else None
-        self._wandb = _start_wandb(folder, config) if config["wandb_project"] else None
+        self._views = set()  # those that are on, and have not failed
+        if os.environ.get("BICC_RCC_CURVES") != "0" and importlib.util.find_spec("matplotlib"):
+            self._views.add("curves.png")
+        if config["tensorboard"]:
+            self._views.add("TensorBoard")
+            self._update("TensorBoard", lambda: self._open_board(first_step))
+        if config["wandb_project"]:
+            self._views.add("wandb")
+            self._wandb = _start_wandb(folder, config)
 
     def log(self, metrics: _Row, samples: Sequence[_Row] = ()) -> None:
         """Call this after metrics.jsonl has received a step's metrics, or an evaluation's scores."""
-        if self._board:
-            self._board.log(metrics, samples)
-        if self._wandb:
-            self._wandb.log(_numbers(metrics) | _wandb_table(samples))
+        self._update("TensorBoard", lambda: self._board.log(metrics, samples))
+        self._update("wandb", lambda: self._wandb.log(_numbers(metrics) | _wandb_table(samples)))
         start = time.monotonic()
         if start >= self._next_drawing:
-            self._draw()
+            self._update("curves.png", self._draw)
             end = time.monotonic()
             self._next_drawing = end + (end - start) / _DRAWING_SHARE
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if self._wandb:
-            self._wandb.finish(exit_code=0 if error is None else 1)
-        self._draw()
+        self._update("wandb", lambda: self._wandb.finish(exit_code=0 if error is None else 1))
+        self._update("curves.png", self._draw)
+
+    def _update(self, view: str, action: Callable[[], object]) -> None:
+        """No view is worth stopping a run for, so one that fails is dropped."""
+        if view not in self._views:
+            return
+        try:
+            action()
+        except Exception as error:
+            print(f"warning: {view} gets no more steps, and the run goes on: {error!r}", flush=True)
+            self._views.remove(view)
+
+    def _open_board(self, first_step: int) -> None:
+        self._board = _Board(self._folder, first_step)
 
     def _draw(self) -> None:
-        if not self._drawing:
-            return
         picture = self._folder / "curves.png"
-        try:
-            if picture.exists() and not drawn_by_us(picture):
-                raise FileExistsError("a file that is not ours has that name")
-            if rows := read_log(self._folder / "metrics.jsonl"):
-                with atomic(picture) as partial:
-                    draw_curves(rows, partial)
-        except ModuleNotFoundError:  # whoever has not installed matplotlib has not asked for a picture
-            self._drawing = False
-        except Exception as error:  # no picture is worth stopping a run for
-            print(f"warning: {picture} will not be drawn: {error}", flush=True)
-            self._drawing = False
+        if picture.exists() and not drawn_by_us(picture):
+            raise FileExistsError(f"{picture} is not ours")
+        if rows := read_log(self._folder / "metrics.jsonl"):
+            with atomic(picture) as partial:
+                draw_curves(rows, partial)
 
 
 def progress_bar(name: str, answers: int, ranks: Ranks) -> tqdm:
@@ -91,7 +100,6 @@ class _Board:
 
         is_new = not any(folder.glob("tensorboard/events.*"))
         self._file = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
-        self._failed = False
         self._write(first_step, file_version="brain.Event:2")
         # This hides what an earlier start logged after its last checkpoint, since those steps are repeated.
         self._write(first_step, session_log=SessionLog(status=SessionLog.START))
@@ -114,15 +122,9 @@ class _Board:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        if self._failed:  # nothing can be read after half an event
-            return
-        try:
-            self._file.parent.mkdir(exist_ok=True)
-            with self._file.open("ab") as file:
-                RecordWriter(file).write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
-        except OSError as error:
-            print(f"warning: {self._file.parent} gets no more steps: {error.strerror}", flush=True)
-            self._failed = True
+        self._file.parent.mkdir(exist_ok=True)
+        with self._file.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
 
 def _group_markdown(group: _Row) -> str:

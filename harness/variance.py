@@ -40,6 +40,7 @@ def baseline_variances(
         squares = sum(B**2 * _square_norm(gradient_of([group])) for group in learning)  # Σ |g_b|²
         mean = gradient_of(learning)
         if ranks.size > 1:
+            ranks.meet()
             for tensor in mean:
                 dist.all_reduce(tensor)
         mean_square = _square_norm(mean)

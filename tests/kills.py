@@ -92,7 +92,11 @@ def _result(flags: Sequence[str], out: Path) -> object:
     for row in read_log(out / "metrics.jsonl"):
         metrics.append({name: value for name, value in row.items() if not name.startswith("time/")})
     exports = sorted(out.glob("*/*model.safetensors"))
-    return metrics, checksum(exports), checksum([out / "samples.jsonl"])
+    return (
+        metrics,
+        checksum(exports),
+        checksum([out / f"{name}.jsonl" for name in ("samples", "groups", "eval_counts")]),
+    )
 
 
 def survives(flags: Sequence[str], targets: Sequence[str], root: Path) -> bool:

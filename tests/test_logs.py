@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 from tiny import BEST, ROOT, flags, log
 
+import compare
 import train
 from harness.files import read_log
 from harness.runfolder import RunFolder
@@ -17,8 +18,10 @@ def test_the_logs_are_strict_json_whatever_they_are_given(tmp_path):
     with RunFolder(tmp_path) as folder:
         folder.claim()
         folder.begin({"run_id": "", "tensorboard": False, "wandb_project": ""}, 0)
-        folder.log({"step": 1, "loss": math.nan}, [{"answers": [{"delta": -math.inf, "parts": {"x": (math.nan, 1)}}]}])
-        folder.add_scores({"step": 1, "eval/a/length": math.inf})
+        folder.log(
+            {"step": 1, "loss": math.nan}, [{"answers": [{"delta": -math.inf, "parts": {"x": (math.nan, 1)}}]}], {}
+        )
+        folder.add_scores({"step": 1, "eval/a/length": math.inf}, {})
     assert log(tmp_path) == [{"step": 1, "loss": None, "eval/a/length": None}]
     assert log(tmp_path, "samples") == [{"answers": [{"delta": None, "parts": {"x": [None, 1]}}]}]
 
@@ -93,3 +96,19 @@ def test_wandb_gets_every_metric_offline(tiny, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "config.json").read_text())["run_id"] in stored.name
     for row in log(tmp_path):
         assert b"grad_norm" in stored.read_bytes() and repr(row["grad_norm"]).encode() in stored.read_bytes()
+
+
+def test_a_run_is_compared_with_its_own_start(tiny, tmp_path, capsys):
+    out = tmp_path / "out"
+    for max_steps in (2, 4):  # a resume keeps the first evaluation
+        train.main(flags(tiny, out, max_steps=max_steps, eval_every=2, eval_samples=3, max_new_tokens=6))
+    compare.main([f"--evals={out}", f"--out_dir={tmp_path}"])
+
+    counts = [row["sets"]["arithmetic"] for row in log(out, "eval_counts")]
+    for name, expected in (("first", counts[0]), ("last", counts[-1])):
+        records = log(out, f"{name}_eval.responses")
+        assert [sum(r["correct"] for r in records if r["id"] == i) for i in expected["id"]] == expected["right"]
+    changes = [after - before for before, after in zip(counts[0]["right"], counts[-1]["right"], strict=True)]
+    page = (tmp_path / "gained_and_lost.html").read_text()
+    assert f"{sum(x > 0 for x in changes)} gained" in page and f"{sum(x < 0 for x in changes)} lost" in page
+    assert len(counts) == 3 and any(changes) and "at step 0" in capsys.readouterr().out
