@@ -10,10 +10,15 @@ A seed gives every arm the same problems and random numbers, so differences are 
 """
 
 import glob
+import os
 import re
 import shlex
+import signal
+import subprocess
+import sys
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,14 +26,14 @@ from typing import Any
 import configurator
 import train
 from configurator import InputError
+from engine.ranks import cores_each
 from harness import plots
 from harness.code import changed_files
-from harness.differences import compare_evaluations, first_and_last
+from harness.differences import compare_evaluations, first_and_last, format_interval, interval, paired
 from harness.evaluation import aligned
 from harness.files import read_log, read_object, write_json
-from harness.intervals import format_interval, interval, paired
-from harness.launch import train_all
 from harness.settings import LOGGING, SCHEDULE, SPEED_ONLY
+from harness.signals import stop_requests
 from harness.upgrade import read_config
 
 arms: str = "grpo: --bicc=false --rcc=false; bicc: --rcc=false; rcc: --bicc=false; both:"  # name: flags; name: flags
@@ -45,6 +50,8 @@ out_dir: str = "out/compare"  # the runs as <arm>/seed<n>, results.json and the 
 _NO_EFFECT = (*SPEED_ONLY, *LOGGING, "change_lr", "change_code", "max_steps")  # a longer run takes the same first steps
 # A run's own book-keeping in config.json, beside each entry whose value is a list or a dict.
 _RECORDS = ("format", "version", "run_id", "working_dir", "code_copy", "scoring_code", "reward_crc32", "own_head")
+_TRAIN = Path(__file__).parent / "train.py"
+_POLL_SECONDS = 0.1
 
 
 class StoredRun:
@@ -137,6 +144,72 @@ def runs_in(folder: Path, finished: bool) -> list[StoredRun]:
         if files := sorted(folder.glob(below + ("summary.json" if finished else "metrics.jsonl"))):
             return [StoredRun(file.parent.resolve()) for file in files]
     return []
+
+
+# Training them, as subprocesses
+
+
+def launcher(ranks: int) -> list[str]:
+    """The start of a command that runs a script on this many ranks."""
+    if ranks > 1:
+        return [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    return [sys.executable]
+
+
+def _start(folder: Path, flags: Sequence[str], ranks: int, jobs: int) -> subprocess.Popen[bytes]:
+    """Flags that begin with -m and a module run that in place of train.py."""
+    command = launcher(ranks)
+    if "-m" not in flags[:1]:
+        # Running the package's train.py as a file would put its folder on sys.path, where it hides a user's modules.
+        command += ["-m", "bicc_rcc", "train"] if __name__.startswith("bicc_rcc.") else [str(_TRAIN)]
+    command += [*flags, f"--out_dir={folder}"]
+    print(f"== {folder}", flush=True)
+    if jobs == 1:
+        # After a signal, torchrun waits 30 s, which is less than a step. It has a flag for this only from torch 2.12.
+        env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600", **os.environ}
+        # torchrun takes every further signal as a demand to hurry, so it must get ours and not the terminal's too.
+        return subprocess.Popen(command, env=env, start_new_session=ranks > 1)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "output.txt").open("a") as log:
+        env = os.environ | {"OMP_NUM_THREADS": str(cores_each(jobs))}
+        return subprocess.Popen(command, stdout=log, stderr=log, env=env)
+
+
+def train_all(runs: Mapping[Path, Sequence[str]], ranks: int = 1, jobs: int = 1) -> Iterator[Path]:
+    """Train into each folder with its flags, and yield it once done. After a failure, no further run starts."""
+    if jobs > 1 and ranks > 1:
+        raise InputError("--jobs and --ranks each divide the machine, so only one of them can be above 1")
+    waiting = list(runs)
+    running: dict[Path, subprocess.Popen[bytes]] = {}
+    failures = []
+    with stop_requests(patient=True) as signals:
+        try:
+            while (running or waiting) and not signals:
+                if waiting and len(running) < jobs:
+                    folder = waiting.pop(0)
+                    running[folder] = _start(folder, runs[folder], ranks, jobs)
+                time.sleep(_POLL_SECONDS)
+                ended = [folder for folder, child in running.items() if child.poll() is not None]
+                for folder in ended:
+                    exit_code = running.pop(folder).returncode
+                    if exit_code == 0:
+                        yield folder
+                    else:
+                        where = f"in {folder / 'output.txt'}" if jobs > 1 else "above"
+                        failures.append(f"{folder} ended with exit code {exit_code}; its output is {where}")
+                        waiting.clear()
+        finally:
+            for child in running.values():
+                child.terminate()  # it ends its step and saves
+            for child in running.values():
+                while child.poll() is None:
+                    if signals.count(signal.SIGINT) > 1:  # a second Ctrl-C stops at once
+                        child.kill()
+                    time.sleep(_POLL_SECONDS)
+    if signals:
+        raise InputError("stopped by a signal; repeating the command resumes")
+    if failures:
+        raise InputError(failures[0])
 
 
 # Which of them are seeds of one arm

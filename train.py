@@ -25,11 +25,10 @@ from engine.ranks import Device, Dtype, RankFailed
 from harness.custom_rewards import RewardError
 from harness.diagnosis import summary
 from harness.dry_run import dry_run_report
-from harness.metrics import StepReport
+from harness.metrics import StepReport, baseline_variances
 from harness.run import Run
 from harness.settings import check_settings
 from harness.start import begin, open_run
-from harness.variance import baseline_variances
 from model import Model
 from pretrained.loading import speed_up
 from rcc import Against, Delta, Pool

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from bench.measure import COIN, measure
+from compare import launcher
 from harness.estimate import Plan
-from harness.launch import launcher
 from model import Config
 from pretrained import find_model
 from pretrained.decoder import parse_config

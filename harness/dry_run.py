@@ -14,9 +14,8 @@ from configurator import InputError, Settings, short_errors
 from data.rows import asks_format
 from engine.chat import Problem
 from engine.ranks import Ranks, Report, use_gpu
-from harness.estimate import Plan, plan_for, require_room
+from harness.estimate import Plan, most_tokens, plan_for, require_room
 from harness.origin import at_one_commit, find_origin
-from harness.price import most_tokens
 from harness.run import Run
 from harness.runfolder import RunFolder
 from harness.sets import Sets

@@ -5,7 +5,7 @@ train.py and eval.py both go through `sample_set` and `grade_set`, whose setting
 
 import math
 import zlib
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Any
 
 import reward
@@ -16,7 +16,6 @@ from engine.memory import out_of_memory_advice
 from engine.ranks import Ranks
 from harness.custom_rewards import RewardError
 from harness.grading import Grader, decode_answers, load_grader, warn_of_constants
-from harness.intervals import wilson_interval
 from harness.responses import Record, answer_of, by_problem, problem_of, to_record
 from harness.sets import fingerprint, settings_of_set, verified_sets
 from harness.signals import Stopped, interruptible
@@ -25,6 +24,8 @@ from model import Model
 from rollout import Sampling
 
 Scores = dict[str, Any]
+
+_Z = NormalDist().inv_cdf(0.975)
 
 # The settings that decide a score. train.py has each under the same name, but for eval_ before the last three.
 READING = ("question_column", "answer_column", "question_template", "raw_prompts", "instruction", "system_prompt")
@@ -117,6 +118,14 @@ def summarise(records: list[Record]) -> Scores:
 def pass_at_k(n: int, right: int, k: int) -> float:
     """The chance that k of the n samples, drawn without replacement, hold a right one. Unbiased for pass@k."""
     return 1 - math.comb(n - right, k) / math.comb(n, k)
+
+
+def wilson_interval(p: float, n: int) -> tuple[float, float]:
+    """The 95% interval of a proportion p that was measured in n independent trials."""
+    centre = p + _Z**2 / (2 * n)
+    spread = _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2))
+    scale = 1 + _Z**2 / n
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
 def _majority(records: list[Record]) -> float:

@@ -17,11 +17,11 @@ from engine.memory import room_to_sample
 from engine.ranks import RankFailed
 from harness import checkpoint, evaluation, exports
 from harness.diagnosis import Advisor, find_harm
+from harness.estimate import Clock, duration, evaluation_steps
 from harness.files import value_checksum, write_json
 from harness.grading import warn_of_constants
 from harness.metrics import StepReport
 from harness.origin import find_origin
-from harness.price import Clock, duration, evaluation_steps
 from harness.responses import FIRST_EVAL, LAST_EVAL, Record, Responses, by_problem, write_responses
 from harness.run import Run
 from harness.settings import DESCRIPTION, EVALUATION, READ_ONCE

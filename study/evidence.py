@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from compare import train_all
 from harness.files import write_json
-from harness.launch import train_all
 from harness.plots import panel_grid
 from study import baselines, gradient
 from study.disk import remove_weights

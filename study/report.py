@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from compare import Arms, StoredRun, curve, differing_settings, runs_in, what_differs
 from configurator import InputError
 from harness import plots
-from harness.differences import shares
-from harness.intervals import format_interval, interval, paired, paired_difference
+from harness.differences import format_interval, interval, paired, paired_difference, shares
 from study.plan import CONTRASTS, PAPER_MATH500, VARIANCE_ARMS, Part, baseline
 
 Row = dict[str, Any]

@@ -20,14 +20,13 @@ import torch
 import configurator
 import train
 from bicc import context_budget
-from compare import StoredRun
+from compare import StoredRun, train_all
 from configurator import InputError
 from engine.ranks import Dtype, Ranks, use_gpu
 from harness import plots
 from harness.custom_rewards import RewardError
 from harness.dry_run import rehearse
 from harness.estimate import Plan, require_room
-from harness.launch import train_all
 from harness.runfolder import RunFolder
 from study import evidence, plan, report
 from study.disk import Keep, disk_gb, remove_weights

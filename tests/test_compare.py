@@ -8,9 +8,7 @@ from tiny import contents, flags, log
 
 import compare
 from compare import StoredRun, group_into_arms
-from harness import launch
-from harness.differences import shares
-from harness.intervals import paired_difference, t_quantile
+from harness.differences import paired_difference, shares, t_quantile
 
 
 @pytest.mark.parametrize("df, t", [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
@@ -123,7 +121,7 @@ def test_arms_train_on_the_same_problems_and_one_run_gets_a_dashboard(tiny, tmp_
 def launch_in_place_of_train(tmp_path, monkeypatch, source):
     """Three seeds, two at a time, of a script that starts much sooner than train.py."""
     (tmp_path / "stand_in.py").write_text(source)
-    monkeypatch.setattr(launch, "_TRAIN", tmp_path / "stand_in.py")
+    monkeypatch.setattr(compare, "_TRAIN", tmp_path / "stand_in.py")
     compare.main(["--arms=a:", "--seeds=0,1,2", "--jobs=2", f"--out_dir={tmp_path}"])
 
 

@@ -9,8 +9,7 @@ from tiny import ROOT, contents, log, write_rows
 
 import eval as evaluation
 import reward
-from harness.evaluation import pass_at_k, summarise
-from harness.intervals import wilson_interval
+from harness.evaluation import pass_at_k, summarise, wilson_interval
 from harness.responses import Output
 
 

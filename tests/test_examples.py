@@ -12,10 +12,10 @@ import reference
 import rollout
 import train
 import update
+from compare import train_all
 from engine.chat import Chat, Problem
 from engine.ranks import Ranks
 from examples import calculator, parting, sdpo
-from harness.launch import train_all
 from pretrained import load_model
 from pretrained.decoder import hub_tensors
 

@@ -9,7 +9,7 @@ from tiny import flags, log, project_flags, settings, write_rows
 
 import train
 from engine.ranks import Ranks
-from harness.price import Clock
+from harness.estimate import Clock
 
 
 def test_a_dry_run_gives_the_tokens_that_answers_of_full_length_take(tiny, tmp_path, capsys):

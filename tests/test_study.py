@@ -12,15 +12,15 @@ import pytest
 import torch
 from tiny import CPU, ROOT, oracle, oracle_logp, write_model
 
+import compare
 import train
 from configurator import InputError, read_preset
 from data import load_problems
 from data.overlap import find_twins
 from engine.chat import Chat, Problem
-from harness import launch, start
-from harness.differences import shares
+from harness import start
+from harness.differences import paired_difference, shares
 from harness.files import read_log
-from harness.intervals import paired_difference
 from harness.prompts import make_prompts
 from harness.sets import new_sets
 from harness.upgrade import FORMAT
@@ -187,8 +187,8 @@ def preset(tiny, tmp_path, monkeypatch):
         train.main([*flags, f"--out_dir={folder}"])
         return SimpleNamespace(poll=lambda: 0, returncode=0)
 
-    monkeypatch.setattr(launch, "_start", train_here)
-    monkeypatch.setattr(launch, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(compare, "_start", train_here)
+    monkeypatch.setattr(compare, "_POLL_SECONDS", 0)
     paper = plan.paper
     monkeypatch.setattr(plan, "paper", lambda name: replace(paper(name), variance_every=1))
     return f"--parts={tmp_path}/mine.py"
@@ -244,7 +244,7 @@ def test_only_the_runs_own_weights_are_removed_and_only_as_it_finishes(preset, t
 
 def test_a_run_that_finishes_after_a_signal_to_stop_leaves_no_checkpoints(preset, tmp_path, monkeypatch):
     def finish_and_stop(*given):
-        list(launch.train_all(*given))
+        list(compare.train_all(*given))
         raise InputError("stopped by a signal")
 
     monkeypatch.setattr(run, "train_all", finish_and_stop)

@@ -13,8 +13,7 @@ import bicc
 import update
 from engine.chat import Chat, Problem
 from engine.ranks import Ranks
-from harness.metrics import StepReport
-from harness.variance import baseline_variances
+from harness.metrics import StepReport, baseline_variances
 from pretrained import load_model
 from pretrained.decoder import hub_tensors
 from rollout import Sampling, sample
