@@ -89,16 +89,18 @@ def prepare(graded: list[Group], settings: Settings, chat: Chat, model: Model, r
     return groups
 
 
-def stand_ins(group: list[Answer], settings: Settings) -> list[Answer]:
-    """For each answer, the one whose δ counts for it. That is the answer itself, if δ can reach the loss.
-
-    With equal rewards, a group's Cov(r, δ) is 0 for any δ. Its first answer then stands for all of them in the logs.
-    """
+def needs_delta(group: list[Answer], settings: Settings) -> bool:
+    """Whether δ can reach this group's loss. With equal rewards, its own Cov(r, δ) is 0 for any δ."""
     pooled = settings.rcc and settings.rcc_cov == "step"
     mixed = len({answer.right for answer in group}) > 1
-    trial_delta = torch.arange(len(group)).float()  # a fork's baseline may read δ even where rewards are equal
+    trial_delta = torch.linspace(-1, 2, len(group))  # a fork of rcc.py may read δ even where rewards are equal
     centred, _ = rcc.centred_and_std(rewards_of(group), trial_delta)
-    return group if pooled or mixed or centred.any() else group[:1] * len(group)
+    return pooled or mixed or bool(centred.any())
+
+
+def stand_ins(group: list[Answer], settings: Settings) -> list[Answer]:
+    """For each answer, the one that is scored for it. Where only the logs need δ, the first stands for them all."""
+    return group if needs_delta(group, settings) else group[:1] * len(group)
 
 
 def _worth_scoring(groups: Groups, settings: Settings) -> list[Answer]:
@@ -185,19 +187,26 @@ def set_advantages(groups: Groups, settings: Settings, model: Model, ranks: Rank
     """
     answers = flatten(groups)
     _set_deltas(_worth_scoring(groups, settings), settings, model, moved)
-    group_deltas = [[answer.delta for answer in stand_ins(group, settings)] for group in groups]
+    scored = flatten([stand_ins(group, settings) for group in groups])
     all_rewards = torch.cat(ranks.gather(rewards_of(answers)))
-    all_deltas = torch.tensor(gather(ranks, [delta for own in group_deltas for delta in own]))
+    all_deltas = torch.tensor(gather(ranks, [answer.delta for answer in scored]))
     pooled_cov = rcc.pooled_covariance(all_rewards, all_deltas)
 
-    for group, own_deltas in zip(groups, group_deltas, strict=True):
+    for group in groups:
         if not group:  # none of its answers has a reward
             continue
         rewards = rewards_of(group)
-        deltas = torch.tensor(own_deltas) if settings.rcc else None
+        deltas = None
         cov = pooled_cov if settings.rcc_cov == "step" else None
+        if settings.rcc and needs_delta(group, settings):
+            deltas = torch.tensor([answer.delta for answer in group])
+        elif settings.rcc:  # δ was not computed, and NaN shows whether a fork reads it all the same
+            deltas = torch.full((len(group),), torch.nan)
+            cov = torch.zeros(1)
         centred, std = rcc.centred_and_std(rewards, deltas, cov)
         advantages = bicc.OBJECTIVES[settings.algo].advantage(rewards, centred, std)
+        if advantages.isnan().any() and not needs_delta(group, settings):
+            raise ValueError("the advantage is NaN where rewards are equal; if it reads δ, change update.needs_delta")
         for answer, advantage in zip(group, advantages.tolist(), strict=True):
             answer.advantage = advantage
 

@@ -88,8 +88,11 @@ class Ranks:
 
     def tell_of(self, error: BaseException) -> None:
         """The other ranks raise RankFailed at their next gather, unless they have failed too."""
+        failure = RankFailed(f"rank {self.rank} has stopped, with {type(error).__name__}: {error}")
+        if self.size > 1:
+            print(f"{failure}\nIt waits for the other ranks, so that all can save", file=sys.stderr, flush=True)
         with suppress(RankFailed):
-            self.gather(RankFailed(f"rank {self.rank} has stopped, with {type(error).__name__}: {error}"))
+            self.gather(failure)
 
     def each(self, action: Callable[[], _T], *errors: type[Exception]) -> list[_T]:
         """Run an action on every rank and gather the results. If it fails on one, it raises on all.

@@ -101,11 +101,11 @@ def save(
     state: dict[str, bytes],
     ranks: Ranks,
     keep: int,
-    harmful_step: int = 0,
+    spare_before: int = 0,
 ) -> None:
     """All ranks call this. Older checkpoints go only after the new one is whole.
 
-    The newest `keep` stay. So do the newest from before `harmful_step`, and any in which a user has put files.
+    The newest `keep` stay. So do the newest from before the step `spare_before`, and any in which a user has put files.
     """
     require_finite(weights, step)
     folder = root / f"step-{step:06d}"
@@ -130,7 +130,7 @@ def save(
             manifest = {"format": FORMAT, "step": step, "crc32": checksums, "state_crc32": _checksums(state)}
             (partial / "manifest.json").write_text(json.dumps(manifest))
         so_far = [path for saved, path in _folders(root).items() if saved <= step]
-        spared = newest_before(root, harmful_step)
+        spared = newest_before(root, spare_before)
         for old in so_far[:-keep]:
             if old != spared and _holds_only_our_files(old):
                 shutil.rmtree(old.rename(shards))  # renamed first, so that a kill leaves no half of one

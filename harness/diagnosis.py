@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, deque
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from configurator import Settings
 from harness import checkpoint, exports
@@ -25,52 +25,44 @@ _Row = dict[str, Any]  # a line of metrics.jsonl
 # Steps that move too far
 
 
-class Harm(NamedTuple):
-    """A step that moved the policy too far. docs/training.md says how the bound was chosen."""
-
-    step: int
-    drift: float  # during the warm-up, as it would be at the peak learning rate
-    bound: float
-    lr: float  # that gives this drift
-
-    def __str__(self) -> str:
-        return (
-            f"the learning rate is too high: at lr {self.lr:g}, step {self.step} has a drift of {self.drift:.2g}, "
-            f"and should stay well below {self.bound:.2g}"
-        )
-
-    @property
-    def remedy(self) -> str:
-        return f"--lr={self.lr * math.sqrt(_HEALTHY_SHARE * self.bound / self.drift):.0e}"
+def _bound(row: _Row) -> float:
+    """The drift above which a step has moved the policy too far. docs/training.md says how this was chosen."""
+    return min(row.get("entropy") or _MAX_DRIFT, _MAX_DRIFT)
 
 
-def find_harm(rows: list[_Row], settings: Settings) -> Harm | None:
+def _drift(row: _Row) -> float:
+    return (row.get("drift") or 0) - _ROUNDING_DRIFT
+
+
+def _rate_to_try(row: _Row) -> str:
+    """Drift grows with the square of the learning rate."""
+    return f"--lr={row['lr'] * math.sqrt(_HEALTHY_SHARE * _bound(row) / _drift(row)):.0e}"
+
+
+def _too_far(row: _Row) -> str:
+    return f"step {row['step']} had a drift of {row['drift']:.2g}, which should stay well below {_bound(row):.2g}"
+
+
+def harmful_step(rows: list[_Row]) -> _Row | None:
     """The first step that moved the policy too far, and from which the run has not recovered."""
-    for index, row in enumerate(rows):
-        if not (row.get("drift") and row.get("entropy") and row["lr"]):
-            continue
-        # Drift grows with the square of the learning rate, so a step of the warm-up shows what is to come.
-        lr = settings.lr if row["step"] < settings.warmup_steps else row["lr"]
-        drift = (row["drift"] - _ROUNDING_DRIFT) * (lr / row["lr"]) ** 2
-        bound = min(row["entropy"], _MAX_DRIFT)
-        if drift > bound and not _has_recovered(rows, index):
-            return Harm(row["step"], drift, bound, lr)
+    too_far = [index for index, row in enumerate(rows) if _drift(row) > _bound(row)]
+    if not too_far:
+        return None
+    scores: list[dict[str, float]] = [{}]  # scores[i] has each set's newest pass@1 before rows[i]
+    for row in rows:
+        scores.append(scores[-1] | {key: row[key] for key in row if key.endswith("/pass@1")})
+    for index in too_far:
+        if scores[index]:
+            has_recovered = sum(scores[-1][key] - score for key, score in scores[index].items()) > 0
+        else:  # the reward varies with the draw of problems, so it counts only where there was no evaluation
+            has_recovered = index + _WINDOW < len(rows) and _reward(rows) > _reward(rows[: index + 1])
+        if not has_recovered:
+            return rows[index]
     return None
 
 
-def _has_recovered(rows: list[_Row], index: int) -> bool:
-    """Whether the run is now above where it was before rows[index]. The reward is noisy, so evaluations come first."""
-    if scores_before := _mean_scores(rows[:index]):
-        return _mean_scores(rows)[-1] > scores_before[-1]
-    before = [row["reward"] for row in rows[: index + 1] if "reward" in row]  # a step samples before it moves
-    after = [row["reward"] for row in rows[index + 1 :] if "reward" in row]
-    return len(after) >= _WINDOW and fmean(after[-_WINDOW:]) > fmean(before[-_WINDOW:] or [0])
-
-
-def _mean_scores(rows: list[_Row]) -> list[float]:
-    """Each evaluation's pass@1, averaged over its sets."""
-    by_row = [[row[key] for key in row if key.endswith("/pass@1")] for row in rows]
-    return [fmean(scores) for scores in by_row if scores]
+def _reward(rows: list[_Row]) -> float:
+    return fmean(row.get("reward", 0) for row in rows[-_WINDOW:])
 
 
 # Warnings
@@ -86,17 +78,24 @@ class Advisor:
         self._rows = rows
         self._recent: deque[_Row] = deque(maxlen=_WINDOW)
         self._said: set[str] = set()
+        self._foresaw_harm = False
 
     def warnings(self, last: bool) -> list[str]:
         """Call this when the log has gained a step."""
         metrics = self._rows[-1]
         self._recent.append(metrics)
-        harm = find_harm(self._rows, self._settings)
-        # After such a step, long or wrong answers are the learning rate's doing, and not the data's.
-        enough = not harm and (last or len(self._recent) == _WINDOW)
+        harmful = harmful_step(self._rows)
         found = []
-        if harm:
-            found.append(f"{harm}. Such a run often collapses. It goes on, but consider a new one with {harm.remedy}")
+        if harmful:
+            found.append(
+                f"the learning rate is too high: {_too_far(harmful)}. Such a run often collapses. "
+                f"It goes on, but consider a new one with {_rate_to_try(harmful)}"
+            )
+        elif not self._foresaw_harm and (warning := self._foreseen_harm(metrics)):
+            self._foresaw_harm = True
+            found.append(warning)
+        # After such a step, long or wrong answers are the learning rate's doing, and not the data's.
+        enough = not harmful and not self._foresaw_harm and (last or len(self._recent) == _WINDOW)
         if not metrics.get("sampler_gap", 0) <= self._rounding:  # written so that NaN warns too
             found.append(
                 f"the sampler's and the trainer's log-probs differ by more than rounding (sampler_gap is over "
@@ -119,6 +118,20 @@ class Advisor:
         if metrics["skipped"]:
             found.append("the gradient is not finite, so the update was skipped")
         return found
+
+    def _foreseen_harm(self, row: _Row) -> str:
+        """A step of the warm-up shows what one at the peak learning rate will do."""
+        lr = self._settings.lr
+        if row["step"] >= self._settings.warmup_steps or not row["lr"]:
+            return ""
+        at_peak = _drift(row) * (lr / row["lr"]) ** 2
+        if at_peak <= _bound(row):
+            return ""
+        return (
+            f"the learning rate is too high: at the full --lr={lr:g}, this step's drift would have been {at_peak:.2g}, "
+            f"and it should stay well below {_bound(row):.2g}. Such a run often collapses after its warm-up. "
+            f"It goes on, but consider a new one with {_rate_to_try(row)}"
+        )
 
     def _mean(self, name: str) -> float:
         return fmean(row.get(name, 0) for row in self._recent)
@@ -144,8 +157,8 @@ class Advisor:
 
 def summary(folder: RunFolder, settings: Settings) -> str:
     rows = folder.metrics()
-    minutes = sum(row.get("time/step", 0) for row in rows) / 60
-    lines = [f"trained {folder.finished_at()} steps, which took {minutes:.1f} minutes"]
+    minutes = sum(row.get("time/step", 0) + row.get("time/eval", 0) for row in rows) / 60
+    lines = [f"trained {folder.finished_at()} steps, which took {minutes:.1f} minutes with their evaluations"]
 
     # A set's last scores stand beside the first that were taken in the same way.
     changes = [change for change in folder.config["changes"] if change["setting"] not in SCHEDULE]
@@ -157,8 +170,8 @@ def summary(folder: RunFolder, settings: Settings) -> str:
             lines.append(_score_line(found[1], [last] if first is last else [first, last]))
 
     lines += _signal_lines(folder)
-    if harm := find_harm(rows, settings):
-        lines.append(_harm_line(folder, harm))
+    if harmful := harmful_step(rows):
+        lines.append(_harm_line(folder, harmful))
     if settings.validation and (best := exports.best_step(folder)):
         score = f"pass@1 {best['pass@1']:.1%}{_graded_by(last, 'validation')}"
         lines.append(f"best on validation: step {best['step']}, with {score}, in {folder.best}")
@@ -169,7 +182,8 @@ def summary(folder: RunFolder, settings: Settings) -> str:
     if settings.lora_rank and folder.adapter.exists():
         lines.append(f"adapter, for peft: {folder.adapter}")
     lines.append(f"logs: {folder.path / 'metrics.jsonl'}, samples.jsonl")
-    if (folder.path / FIRST_EVAL).exists():
+    same_problems = all(change["setting"] != "eval_data_crc32" for change in changes)
+    if (folder.path / FIRST_EVAL).exists() and same_problems and len(folder.scored_steps()) > 1:
         lines.append(f"problems gained and lost: python compare.py --evals={folder.path}")
     return "\n".join(lines)
 
@@ -189,19 +203,20 @@ def _signal_lines(folder: RunFolder) -> list[str]:
     if not total:
         return []
     return [
-        f"of {total} groups, {1 - kinds['mixed'] / total:.0%} had only one verdict, which gives no signal: "
+        f"of {total} groups, {1 - kinds['mixed'] / total:.0%} were not mixed, and so gave no contrast: "
         f"{kinds['right'] / total:.0%} were all right, {kinds['wrong'] / total:.0%} all wrong, "
         f"and {kinds['truncated'] / total:.0%} all wrong and mostly truncated"
     ]
 
 
-def _harm_line(folder: RunFolder, harm: Harm) -> str:
-    remedy = f"No checkpoint is from before that step, so start again in another --out_dir with {harm.remedy}"
-    if earlier := checkpoint.newest_before(folder.checkpoints, harm.step):
-        remedy = (
-            f"To go on from before that step, start a run in another --out_dir with --model={earlier} {harm.remedy}"
-        )
-    return f"warning: {harm}. The run has not recovered, so its model may be broken. {remedy}"
+def _harm_line(folder: RunFolder, harmful: _Row) -> str:
+    remedy = f"No checkpoint is from before that step, so start again in another --out_dir with {_rate_to_try(harmful)}"
+    if earlier := checkpoint.newest_before(folder.checkpoints, harmful["step"]):
+        remedy = f"To go on from before that step, use another --out_dir with --model={earlier} {_rate_to_try(harmful)}"
+    return (
+        f"warning: the learning rate was too high: {_too_far(harmful)}. "
+        f"The run has not recovered, so its model may be broken. {remedy}"
+    )
 
 
 def _score_line(name: str, rows: list[_Row]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import torch
@@ -349,7 +349,8 @@ class Clock:
         """For the steps, the evaluations and the saves that follow the newest step."""
         settings = self._run.settings
         step = self._steps[-1]["step"]
-        in_steps = (settings.max_steps - step) * fmean(row["time/step"] for row in self._steps)
+        per_step = median(row["time/step"] for row in self._steps)  # a first step may have compiled the model
+        in_steps = (settings.max_steps - step) * per_step
 
         # Until an evaluation has been timed, its answers are taken to cost what those of training do.
         per_answer = fmean(row["time/sample"] for row in self._steps) / settings.prompts_per_step / settings.group_size
@@ -377,12 +378,12 @@ class Clock:
 def _time_to_write(size: int, folder: Path) -> float:
     """Until a checkpoint has been timed, a smaller file in the same folder stands in for it."""
     probe = os.urandom(min(size, _PROBE_BYTES))
-    with tempfile.TemporaryFile(dir=folder) as file:
-        start = time.perf_counter()
+    start = time.perf_counter()
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:  # a full disk is for the save to report
         file.write(probe)
         file.flush()
         os.fsync(file.fileno())
-        return (time.perf_counter() - start) * size / len(probe)
+    return (time.perf_counter() - start) * size / len(probe)
 
 
 def duration(seconds: float) -> str:

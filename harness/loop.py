@@ -16,7 +16,7 @@ from engine.chat import Prompt
 from engine.memory import room_to_sample
 from engine.ranks import RankFailed
 from harness import checkpoint, evaluation, exports
-from harness.diagnosis import Advisor, find_harm
+from harness.diagnosis import Advisor, harmful_step
 from harness.estimate import Clock, duration, evaluation_steps
 from harness.files import value_checksum, write_json
 from harness.grading import warn_of_constants
@@ -167,7 +167,9 @@ class Loop(ExitStack):
         is_last = step == run.settings.max_steps
         if step <= run.step + _FIRST_STEPS:  # a state that no checkpoint can hold should not wait for the first one
             checkpoint.freeze_state(run.state, run.ranks)
-        self._unsaved = _WholeStep(step, dict(self.decoder.named_parameters()), pickle.dumps(run.state))
+        whole = _WholeStep(step, dict(self.decoder.named_parameters()), pickle.dumps(run.state))
+        run.ranks.meet()  # a step is whole on all ranks, or on none
+        self._unsaved = whole
         if self._skipped and not is_last:  # its weights are suspect, and must not push a good checkpoint out
             self._unsaved = None
         every = run.settings.save_every
@@ -184,10 +186,10 @@ class Loop(ExitStack):
         step, weights, pickled = self._unsaved
         self._unsaved = None  # a write that fails is not tried again
         state = checkpoint.freeze_state(pickle.loads(pickled), run.ranks)
-        harm = find_harm(self._rows, run.settings)
-        harmful_step = harm.step if harm else 0
+        harmful = harmful_step(self._rows)
+        spare_before = harmful["step"] if harmful else 0
         keep = run.settings.keep_checkpoints
-        checkpoint.save(run.folder.checkpoints, step, weights, self.optimizer, state, run.ranks, keep, harmful_step)
+        checkpoint.save(run.folder.checkpoints, step, weights, self.optimizer, state, run.ranks, keep, spare_before)
         self._saved = step
         self._clock.checkpoint_seconds = time.perf_counter() - start
 
@@ -266,6 +268,8 @@ class Loop(ExitStack):
             if not isinstance(error, RankFailed):
                 ranks.tell_of(error)
             self._write_checkpoint()
+        if self._saved < self._step - 1:
+            ranks.say(f"steps {self._saved + 1} to {self._step - 1} could not be saved, and will be repeated")
         if self._saved:
             ranks.say(f"step {self._saved} is saved; repeat the command to resume")
         if isinstance(error, RankFailed) and self._signals:

@@ -102,12 +102,12 @@ class StepReport:
         return sum(ranks.gather(sum(answer.length for group in self._sampled for answer in group.answers)))
 
     def group_counts(self, ranks: Ranks) -> dict[str, list[int]]:
-        """For each group that any rank sampled: its problem's id, and its answers, the right and the truncated ones."""
+        """For each group that any rank sampled: its problem's id, and its rewarded, right and truncated answers."""
         own = []
         for group in self._sampled:
-            right = sum(answer.right for answer in group.answers)
-            truncated = sum(answer.truncated for answer in group.answers)
-            own.append((group.answers[0].key, group.prompt.problem.id, len(group.answers), right, truncated))
+            right = sum(answer.right for answer in group.rewarded)
+            truncated = sum(answer.truncated for answer in group.rewarded)
+            own.append((group.answers[0].key, group.prompt.problem.id, len(group.rewarded), right, truncated))
         rows = [row[1:] for row in sorted(update.gather(ranks, own))]  # by key, which no number of ranks changes
         return {name: [row[i] for row in rows] for i, name in enumerate(("id", "answers", "right", "truncated"))}
 

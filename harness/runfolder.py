@@ -67,6 +67,9 @@ class RunFolder(ExitStack):
         self.config = config
         write_json(self.path / "config.json", config)
         (self.path / "summary.json").unlink(missing_ok=True)
+        if first_step == 0:
+            (self.path / FIRST_EVAL).unlink(missing_ok=True)
+            (self.path / LAST_EVAL).unlink(missing_ok=True)
         for name in _LOGS:
             truncate_from(self.path / name, first_step)
         self._trackers = self.enter_context(Trackers(self.path, config, first_step))

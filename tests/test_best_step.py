@@ -37,7 +37,8 @@ def scripted(monkeypatch):
         value = scores[run.settings.eval_temperature][step]
         if isinstance(value, Exception):
             raise value
-        return {"step": step} | {f"eval/validation/{name}": value for name in ("pass@1", "cut", "right_if_finished")}
+        row = {f"eval/validation/{name}": value for name in ("pass@1", "cut", "right_if_finished")}
+        return {"step": step} | row, {}
 
     monkeypatch.setattr(loop, "_score", score)
     return scores, seen

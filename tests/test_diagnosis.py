@@ -7,7 +7,7 @@ import pytest
 from tiny import flags, log, settings
 
 import train
-from harness.diagnosis import Advisor, find_harm
+from harness.diagnosis import Advisor, harmful_step
 
 AT_PEAK = settings(lr=1e-4, warmup_steps=0)
 
@@ -20,36 +20,44 @@ def scored(score):
     return {"eval/a/pass@1": score}
 
 
+def warnings_of(steps, chosen=AT_PEAK):
+    rows = []
+    advisor = Advisor(1e-3, chosen, rows)
+    warnings = []
+    for row in steps:
+        rows.append(row)
+        warnings += advisor.warnings(last=False)
+    return warnings
+
+
 def test_the_suggested_rate_brings_the_drift_to_a_twentieth_of_the_entropy():
-    harm = find_harm([step(1), step(2, drift=1.002)], AT_PEAK)
-    assert (harm.step, harm.remedy) == (2, "--lr=1e-05")
-    assert find_harm([step(1), step(2, drift=0.19)], AT_PEAK) is None
-    assert find_harm([step(1, drift=2, entropy=5)], AT_PEAK).bound == 1
+    [warning] = warnings_of([step(1), step(2, drift=1.002), step(3, drift=3)])
+    assert "step 2 had a drift of 1," in warning and warning.endswith("--lr=1e-05")
+    assert not warnings_of([step(1, drift=0.19)])
+    assert harmful_step([step(1, drift=2, entropy=5)])
 
 
 def test_a_step_of_the_warm_up_counts_at_the_peak_rate_but_its_rounding_does_not():
     warming = settings(lr=1e-4, warmup_steps=10)
-    assert find_harm([step(1, drift=0.012, lr=1e-5)], warming).remedy == "--lr=1e-05"
-    assert find_harm([step(1, drift=0.002, lr=1e-6)], warming) is None
-    assert find_harm([step(50, drift=0.012, lr=1e-5)], warming) is None  # the rate has decayed
+    steps = [step(1, drift=0.012, lr=1e-5), step(2, drift=0.05, lr=2e-5)]
+    [warning] = warnings_of(steps, warming)
+    assert "would have been 1," in warning and warning.endswith("--lr=1e-05")
+    assert not harmful_step(steps)  # they have done no harm themselves
+    assert not warnings_of([step(1, drift=0.002, lr=1e-6)], warming)
+    assert not warnings_of([step(50, drift=0.012, lr=1e-5)], warming)  # the rate has decayed
 
 
 def test_only_an_evaluation_shows_a_recovery_where_the_run_has_one():
     rows = [{"step": 0} | scored(0.5), step(1, drift=1, reward=0.1), *(step(n, reward=0.9) for n in range(2, 9))]
-    assert find_harm(rows, AT_PEAK)
-    assert find_harm([*rows, step(9) | scored(0.4)], AT_PEAK)
-    assert not find_harm([*rows, step(9) | scored(0.6)], AT_PEAK)
-    assert not find_harm(rows[1:], AT_PEAK) and find_harm(rows[1:5], AT_PEAK)
+    assert harmful_step(rows)
+    assert harmful_step([*rows, step(9) | scored(0.4) | {"eval/easier/pass@1": 1.0}])
+    assert not harmful_step([*rows, step(9) | scored(0.6)])
+    assert not harmful_step(rows[1:]) and harmful_step(rows[1:5])
 
 
 @pytest.mark.parametrize("drift, expected", [(0.003, ["truncated", "no group is mixed"]), (1, ["learning rate"])])
 def test_advice_on_data_and_length_is_not_given_when_the_cause_is_the_rate(drift, expected):
-    rows = []
-    advisor = Advisor(1e-3, AT_PEAK, rows)
-    warnings = []
-    for number in range(1, 9):
-        rows.append(step(number, drift if number == 1 else 0, reward=0, cut=1, mixed=0))
-        warnings += advisor.warnings(last=number == 8)
+    warnings = warnings_of([step(n, drift if n == 1 else 0, reward=0, cut=1, mixed=0) for n in range(1, 9)])
     assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected))
 
 

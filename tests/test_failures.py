@@ -27,6 +27,7 @@ def test_a_failure_saves_the_last_whole_step(tiny, tmp_path, unbroken, name):
 
 def test_so_does_a_failure_on_one_rank_of_two(tiny, tmp_path, unbroken):
     done = run("tests/failures.py", tiny, tmp_path, ranks=2)
+    assert done.stdout.count("steps 1 to 2 could not be saved") == 1
     assert done.stdout.count("step 2 is saved") == len(ON_TWO_RANKS) - 1
     for name in ("groups", "eval_counts"):
         assert log(tmp_path / "unbroken", name) == log(unbroken, name)

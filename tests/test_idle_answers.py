@@ -144,6 +144,16 @@ def test_a_fork_that_needs_a_pass_which_was_left_out_fails(tiny, tmp_path, edit)
         one_step(tmp_path, tiny, [edit], reward=CONSTANT)
 
 
+def test_a_forks_advantage_that_reads_delta_fails_until_it_asks_for_it(tiny, tmp_path):
+    line = "        centred, std = rcc.centred_and_std(rewards, deltas, cov)\n"
+    reads = ("update.py", line, line + "        centred = centred - 0.1 * (deltas - deltas.mean())\n")
+    asks = ("update.py", "return pooled or mixed", "return True or mixed")
+    run = dict(reward=CONSTANT, max_steps=2, lr=0.01, weight_decay=5.0)
+    with pytest.raises(ValueError, match="change update.needs_delta"):
+        one_step(tmp_path / "fails", tiny, [reads], **run)
+    assert all(answer.advantage for answer in one_step(tmp_path / "asks", tiny, [reads, asks], **run).answers)
+
+
 def test_a_forks_flag_in_needs_reference_gives_every_answer_its_ref_logp(tiny, tmp_path):
     flag = ("train.py", "# The method\n", "# The method\nmine: bool = True\n")
     asks = ("update.py", "or settings.kl_coef > 0", "or settings.kl_coef > 0 or settings.mine")

@@ -107,7 +107,8 @@ def test_a_full_disk_gives_one_line_and_tensorboard_keeps_its_steps(tmp_path, ca
             views.log({"step": 3, "reward": 0.75})
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert capsys.readouterr() == (f"warning: {tmp_path}/tensorboard gets no more steps: File too large\n", "")
+    warning = "warning: TensorBoard gets no more steps, and the run goes on: OSError(27, 'File too large')\n"
+    assert capsys.readouterr() == (warning, "")
     with Trackers(tmp_path, PLAIN | {"tensorboard": True}, 2) as views:
         views.log({"step": 2, "reward": 0.25})
     assert read_board(tmp_path)["reward"] == [(1, 0.5), (2, 0.25)]
@@ -177,4 +178,4 @@ def test_a_users_own_picture_stays(tmp_path, monkeypatch, capsys):
     with Trackers(tmp_path, PLAIN, 0):
         pass
     assert (tmp_path / "curves.png").read_bytes() == b"mine, of a bicc-rcc run"
-    assert "will not be drawn" in capsys.readouterr().out
+    assert "curves.png is not ours" in capsys.readouterr().out

@@ -99,6 +99,11 @@ def test_kl_cov(tiny, tmp_path):
         assert_gradient(update, model)
 
 
+def test_kl_cov_penalises_no_token_where_there_is_no_advantage(tiny, tmp_path):
+    seen = follow("KL-Cov", tiny, tmp_path, minibatches=2, reward=f"{ROOT}/tests/rewards.py:constant")
+    assert not any(answer.penalised.any() for answer in seen.answers)
+
+
 def test_one_answer_a_question(tiny, tmp_path, capsys):
     seen = follow("One answer a question", tiny, tmp_path)
     model = reference.load(tiny)
