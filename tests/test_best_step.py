@@ -66,9 +66,10 @@ def test_the_best_step_is_never_one_that_a_resume_dropped(tiny, tmp_path, script
     options = BEST | dict(max_steps=4, save_every=2)
     scores[0.6] = [0.1, 0.1, 0.2, 0.9, RuntimeError("a crash")]
     with pytest.raises(RuntimeError):
-        train.main(flags(tiny, tmp_path, **options | dict(max_steps=5, save_every=5)))
+        train.main(flags(tiny, tmp_path, **options | dict(max_steps=5, save_every=5, keep_checkpoints=3)))
     if lost:
-        shutil.rmtree(tmp_path / "checkpoints/step-000003")
+        for step in (3, 4):  # the crash has saved step 4
+            shutil.rmtree(tmp_path / f"checkpoints/step-00000{step}")
     scores[0.6] = [None, None, 0.2, 0.15, 0.1]
     train.main(flags(tiny, tmp_path, **options | dict(lr=0.001, change_lr=True)))
     logged = [row["eval/validation/pass@1"] for row in log(tmp_path)]

@@ -111,7 +111,7 @@ def test_one_answer_a_question(tiny, tmp_path, capsys):
     for (answer,) in seen.groups:
         (-(answer.reward - baseline) * logp(model, answer).mean() / 16).backward()
     assert_gradient(seen, model)
-    assert "no contrast" not in capsys.readouterr().out
+    assert "no group is mixed" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("algo", train.OBJECTIVES)
