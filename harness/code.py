@@ -248,9 +248,9 @@ def _files_of(name: str, importer: Path) -> Iterator[Path]:
     if dots:
         folders = list(importer.parents[dots - 1 : dots])
     elif parts[0] not in (*_LIBRARIES, "__main__") and (spec := importlib.util.find_spec(parts.pop(0))):
-        folders = [Path(folder).resolve() for folder in spec.submodule_search_locations or []]
+        folders = [_resolved(folder) for folder in spec.submodule_search_locations or []]
         if spec.has_location and spec.origin:
-            yield Path(spec.origin).resolve()
+            yield _resolved(spec.origin)
     else:
         return
     for folder in folders:

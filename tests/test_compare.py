@@ -162,7 +162,7 @@ def test_sigterm_reaches_every_running_arm_and_waits_for_it_to_save(tmp_path, mo
         ("--arms=a:; a:", "distinct"),
         ("--seeds=1-3", "--seeds"),
         ("--runs=absent", "not a run folder"),
-        ("--evals=a.json", "two paths"),
+        ("--evals=a.json", "a run that has one, or two evaluations"),
         ("--evals=a.json,b.json", "without its responses, a.responses.jsonl"),
     ],
 )

@@ -13,7 +13,8 @@ import torch
 from edits import MASK
 from forks import forked
 from pretend import Recording, pretend_cuda
-from tiny import CPU, END, flags, log, oracle, oracle_logp, relative_error, run, saved, settings, weights, write_model
+from quick_ranks import on_ranks
+from tiny import CPU, END, flags, log, oracle, oracle_logp, relative_error, saved, settings, weights, write_model
 
 import train
 import update
@@ -212,8 +213,8 @@ def test_half_precision_training_agrees_on_one_and_two_ranks(tiny, tmp_path, cud
         return flags(tiny, tmp_path / dtype / folder, dtype=dtype, lora_rank=cases[dtype][0], **sizes)
 
     commands = json.dumps([["train", *words(dtype, "2")] for dtype in cases])
-    done = run("-m", "tests.pretend", "tests/drive.py", ranks=2, env=os.environ | {"COMMANDS": commands})
-    assert "note" not in done.stdout
+    printed = on_ranks(2, "tests/pretend.py", "tests/drive.py", COMMANDS=commands)
+    assert "note" not in printed
     for dtype, (_, rounding) in cases.items():
         train.main(words(dtype, "1"))
         one, two = tmp_path / dtype / "1", tmp_path / dtype / "2"

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from tiny import flags, log, oracle, run, weights, write_model
+from quick_ranks import on_ranks
+from tiny import flags, log, oracle, weights, write_model
 from torch import nn
 
 import model
@@ -130,7 +131,7 @@ def test_two_ranks_give_the_same(tiny, tmp_path):
     }
     commands = [flags(tiny, tmp_path / "2" / name, **case) for name, case in cases.items()]
     (tmp_path / "both.py").write_text(BOTH_RUNS.format(commands=commands))
-    run(tmp_path / "both.py", ranks=2)
+    on_ranks(2, tmp_path / "both.py")
 
     for name, case in cases.items():
         train.main(flags(tiny, tmp_path / "1" / name, **case))

@@ -7,7 +7,8 @@ from unittest.mock import Mock
 
 import pytest
 from failures import FAILURES, ON_TWO_RANKS, RUN, check
-from tiny import flags, log, run, weights
+from quick_ranks import on_ranks
+from tiny import flags, log, weights
 
 import train
 from harness import checkpoint
@@ -26,9 +27,9 @@ def test_a_failure_saves_the_last_whole_step(tiny, tmp_path, unbroken, name):
 
 
 def test_so_does_a_failure_on_one_rank_of_two(tiny, tmp_path, unbroken):
-    done = run("tests/failures.py", tiny, tmp_path, ranks=2)
-    assert done.stdout.count("steps 1 to 2 could not be saved") == 1
-    assert done.stdout.count("step 2 is saved") == len(ON_TWO_RANKS) - 1
+    printed = on_ranks(2, "tests/failures.py", tiny, tmp_path)
+    assert printed.count("steps 1 to 2 could not be saved") == 1
+    assert printed.count("step 2 is saved") == len(ON_TWO_RANKS) - 1
     for name in ("groups", "eval_counts"):
         assert log(tmp_path / "unbroken", name) == log(unbroken, name)
 

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from edits import LOADED, MASK, Adapter, after_loading, assert_naive, recipe
 from forks import copy_source, forked, imported, one_step, watch_training
+from quick_ranks import on_ranks
 from safetensors.torch import load_file
-from tiny import CPU, ROOT, flags, log, oracle, oracle_logp, relative_error, run, saved, weights, write_model
+from tiny import CPU, ROOT, flags, log, oracle, oracle_logp, relative_error, saved, weights, write_model
 from torch import nn
 from transformers import AttentionInterface
 
@@ -215,7 +216,7 @@ def test_another_optimizer_warms_up_every_group_and_resumes_on_two_ranks(tiny, t
     more = [("model.py", "self.attn_norm =", buffer), ("model.py", "x + self.out(", "x + self.one * self.out(")]
     copy_source(tmp_path / "fork", recipe("Another optimizer") + more)
     settings |= dict(micro_batch_tokens=1, change_code=True)
-    run(tmp_path / "fork/train.py", *flags(tiny, tmp_path / "out", **settings), ranks=2)
+    on_ranks(2, tmp_path / "fork/train.py", *flags(tiny, tmp_path / "out", **settings))
     one_step(tmp_path / "unbroken", tiny, recipe("Another optimizer"), **settings)
     assert (
         relative_error(*(saved(out, "momentum_buffer") for out in (tmp_path / "out", tmp_path / "unbroken/out"))) < 1e-4

@@ -3,7 +3,6 @@
 The oracle is the same trainer with every answer scored. The two ranks run this file as a script.
 """
 
-import os
 import sys
 from copy import deepcopy
 from pathlib import Path
@@ -14,7 +13,8 @@ import pytest
 import torch
 from edits import assert_naive
 from forks import one_step
-from tiny import CPU, ROOT, oracle, oracle_logp, relative_error, run, settings
+from quick_ranks import on_ranks
+from tiny import CPU, ROOT, oracle, oracle_logp, relative_error, settings
 
 import bicc
 import configurator
@@ -103,7 +103,7 @@ def test_gradients_stay_and_most_passes_go(tiny):
 
 
 def test_the_same_on_two_ranks(tiny):
-    run(__file__, tiny, ranks=2, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    on_ranks(2, __file__, tiny)
 
 
 @pytest.mark.parametrize("pool", ["group", "step"])

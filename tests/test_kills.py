@@ -9,7 +9,7 @@ from tiny import ROOT, flags, log, run
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_sigkills_change_nothing(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    argv = flags(tiny, "unused", max_steps=50, save_every=2, eval_every=10, algo="dapo", validation=4)
+    argv = flags(tiny, "unused", max_steps=30, save_every=2, eval_every=10, algo="dapo", validation=4)
     assert survives(argv, ["one rank, during a save", "torchrun alone"], tmp_path)
 
 

@@ -4,7 +4,6 @@ As a script under torchrun, this file records the same runs on several ranks.
 """
 
 import json
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -13,7 +12,8 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from tiny import END, ROOT, flags, log, oracle, oracle_logp, relative_error, run, weights, write_tokenizer
+from quick_ranks import on_ranks
+from tiny import END, ROOT, flags, log, oracle, oracle_logp, relative_error, weights, write_tokenizer
 
 import bicc
 import configurator
@@ -91,7 +91,7 @@ def record(model, root):
 def runs(tiny, tmp_path_factory):
     root = tmp_path_factory.mktemp("paper")
     record(tiny, root / "1")
-    run(__file__, tiny, root / "2", ranks=2, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    on_ranks(2, __file__, tiny, root / "2")
     return root
 
 

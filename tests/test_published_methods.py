@@ -3,7 +3,6 @@
 Each is compared with a naive loop on transformers' model, and resumed on two ranks, which run this file as a script.
 """
 
-import os
 import re
 import sys
 from pathlib import Path
@@ -13,7 +12,8 @@ import pytest
 import torch
 from edits import recipe
 from forks import assert_gradient, copy_source, imported, one_step
-from tiny import ROOT, flags, log, oracle_logp, run, weights, write_model
+from quick_ranks import on_ranks
+from tiny import ROOT, flags, log, oracle_logp, weights, write_model
 
 import reference
 import train
@@ -149,7 +149,7 @@ def on_two_ranks(tiny, tmp_path_factory):
     root = tmp_path_factory.mktemp("methods")
     for title in RECIPES | BUILT_IN:
         copy_source(root / title / "fork", recipe(title) if title in RECIPES else [])
-    run(__file__, tiny, root, ranks=2, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    on_ranks(2, __file__, tiny, root)
     return root
 
 

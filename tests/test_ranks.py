@@ -1,12 +1,12 @@
 """The number of ranks changes nothing beyond rounding. Three ranks give unequal shares; test_paper.py has two."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
 
 import pytest
+from quick_ranks import on_ranks
 from tiny import CPU, ROOT, figures, flags, log, relative_error, run, saved, weights, write_model
 
 import eval as evaluation
@@ -51,7 +51,7 @@ def runs(tiny, tmp_path_factory):
     commands += [["train", *flags(tiny, folder / name, max_steps=3)] for name in ("resumed", "from-one")]
     commands += [["eval", *eval_flags(tiny, folder, problems)] for problems in (1, 5)]
     commands.append(["train", *flags(untied, folder / "untied", **ONE_STEP)])
-    run("tests/drive.py", ranks=3, env=os.environ | {"COMMANDS": json.dumps(commands)})
+    on_ranks(3, "tests/drive.py", COMMANDS=json.dumps(commands))
     return root
 
 

@@ -1,7 +1,6 @@
 """The per-token recipes of docs/forking.md, and a new flag, each against a naive loop on transformers' model."""
 
 import json
-import os
 import shutil
 import signal
 from statistics import fmean, pstdev
@@ -10,7 +9,8 @@ import pytest
 import torch
 from edits import assert_naive, recipe
 from forks import assert_gradient, copy_source, forked, one_step
-from tiny import ROOT, flags, log, oracle, oracle_logp, run, weights, write_model
+from quick_ranks import on_ranks
+from tiny import ROOT, flags, log, oracle, oracle_logp, weights, write_model
 
 import reference
 
@@ -107,12 +107,12 @@ def test_an_fp32_head_is_exact_in_the_sampler_the_trainer_and_the_reference(tmp_
     source, calls = write_model(tmp_path / "model", tie_word_embeddings=tied), []
     with forked(tmp_path / "fork", recipe("An fp32 head")) as train:
         logits = train.rollout.Decoder.logits
-        head = oracle(source).lm_head.weight
 
         def watched(model, hidden):
             ours = logits(model, hidden)
             calls.append((torch.is_inference_mode_enabled(), model.head.weight.requires_grad))
-            assert torch.allclose(ours, hidden @ head.T, atol=1e-5)  # bfloat16 would be off by 1e-2
+            assert model.head.weight.dtype == torch.float32
+            assert torch.allclose(ours, hidden @ model.head.weight.T, atol=1e-5)  # bfloat16 would be off by 1e-2
             return ours
 
         train.rollout.Decoder.logits = watched
@@ -144,9 +144,8 @@ def test_a_curriculum_drops_solved_problems_and_is_bit_identical_after_a_kill_on
     script = shutil.copy(ROOT / "tests/drive.py", tmp_path / "fork/tests")
     changes = dict(max_steps=6, save_every=3, prompts_per_step=4, sample_groups=2, **six_problems)
     killed, whole = (["train", *flags(tiny, tmp_path / name, **changes)] for name in ("killed", "whole"))
-    dying = {"COMMANDS": json.dumps([killed]), "KILL_AT": "5"}
-    assert run(script, ranks=2, check=False, env=os.environ | dying).returncode
-    assert "resuming" in run(script, ranks=2, env=os.environ | {"COMMANDS": json.dumps([killed, whole])}).stdout
+    on_ranks(2, script, fails=True, COMMANDS=json.dumps([killed]), KILL_AT="5")
+    assert "resuming" in on_ranks(2, script, COMMANDS=json.dumps([killed, whole]))
     assert weights(tmp_path / "killed") == weights(tmp_path / "whole")
     assert log(tmp_path / "killed") == log(tmp_path / "whole")
     samples = log(tmp_path / "killed", "samples")

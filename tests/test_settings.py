@@ -48,7 +48,7 @@ def test_a_setting_that_only_the_start_reads_cannot_be_changed_in_silence(tiny, 
     at_step(2, lambda run: setattr(train, name, value))
     with pytest.raises(SystemExit, match=f"{name} was changed in the loop"):
         train.main(flags(tiny, tmp_path, max_steps=3))
-    assert [row["step"] for row in log(tmp_path)] == [1]
+    assert [row["step"] for row in log(tmp_path)] == [1, 2]  # the check comes before anything more is sampled
 
 
 def test_answers_cannot_be_made_longer_than_the_models_window(tiny, tmp_path, at_step):

@@ -1,7 +1,6 @@
 """The models that run on transformers' layers, against those layers used naively: one unpadded text at a time."""
 
 import json
-import os
 import pickle
 import re
 import shutil
@@ -15,8 +14,9 @@ import pytest
 import torch
 from families import NATIVE, PHI, TEXT, TOWERS, edit_config, own_class, write_family
 from peft import PeftModel
+from quick_ranks import on_ranks
 from safetensors.torch import load_file, save_file
-from tiny import CPU, END, ROOT, SMOL, flags, log, oracle, oracle_logp, relative_error, run, saved, weights, write_model
+from tiny import CPU, END, ROOT, SMOL, flags, log, oracle, oracle_logp, relative_error, saved, weights, write_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -304,7 +304,7 @@ def test_two_ranks_train_as_one_does_and_resume_bit_for_bit(source, tmp_path):
     plan = [("whole", 2), ("resumed", 1), ("resumed", 2)]
     commands = [["train", *sized(source, tmp_path / name, "qwen3_moe", steps)] for name, steps in plan]
     commands.append(["train", *sized(source, tmp_path / "lora", "qwen3_5", 1, rank=2)])  # beside a frozen tower
-    run("tests/drive.py", ranks=2, env=os.environ | {"COMMANDS": json.dumps(commands)})
+    on_ranks(2, "tests/drive.py", COMMANDS=json.dumps(commands))
     assert weights(tmp_path / "resumed") == weights(tmp_path / "whole")
     assert log(tmp_path / "resumed") == log(tmp_path / "whole")
     for name, *case in [("whole", "qwen3_moe", 2), ("lora", "qwen3_5", 1, 2)]:
