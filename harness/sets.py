@@ -5,6 +5,7 @@ problem a line. Training, a resume and every evaluation of the run's models use 
 """
 
 import gc
+import io
 import json
 import re
 import zlib
@@ -255,12 +256,13 @@ _FIELDS = ["id", *(field.name for field in fields(Problem) if field.name != "id"
 def keep(name: str, problems: list[Problem], source: Source, unwritten: dict[str, bytes]) -> KeptSet:
     """Add the set's file to `unwritten`. The problems are read back from it, so a resume gets the very same ones."""
     encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=tagged).encode
-    lines = []
+    lines = io.BytesIO()
     for problem in problems:
         values = vars(problem)
         line = {name: values[name] for name in _FIELDS if values[name] or name in ("id", "question", "answer")}
-        lines.append(encode(line) + "\n")
-    contents = "".join(lines).encode(errors="backslashreplace")  # half of a surrogate pair becomes JSON's escape
+        text = encode(line) + "\n"
+        lines.write(text.encode(errors="backslashreplace"))  # half of a surrogate pair becomes JSON's escape
+    contents = lines.getvalue()
     file = _file_name(name, contents, ".jsonl")
     unwritten[file] = contents
     return KeptSet(_problems_in(contents), file, source)
@@ -285,9 +287,10 @@ def _file_name(name: str, contents: bytes, suffix: str) -> str:
 
 
 def _problems_in(contents: bytes) -> list[Problem]:
-    as_list = b"[" + contents.rstrip().replace(b"\n", b",") + b"]"  # one call parses far faster than one for each line
+    decoder = json.JSONDecoder(object_hook=untagged if b'{"$python.' in contents else None)
     problems = []
-    for line in json.loads(as_list, object_hook=untagged if b'{"$python.' in contents else None):
+    for text in io.BytesIO(contents):
+        line, _ = decoder.raw_decode(text.decode())
         for name in line.keys() & {"history", "frame", "alternatives"}:
             line[name] = tuple(line[name])
         problems.append(Problem(**line))
