@@ -84,10 +84,13 @@ def _log_tail(out: Path) -> str:
     return out.with_suffix(".log").read_text()[-2000:]
 
 
-def _result(flags: Sequence[str], out: Path) -> object:
-    """Run to the end, and return all that must not depend on the kills."""
+def _finish(flags: Sequence[str], out: Path) -> None:
     if _start(flags, out).wait():
         raise SystemExit(_log_tail(out))
+
+
+def _result(out: Path) -> object:
+    """All that must not depend on the kills."""
     metrics = []
     for row in read_log(out / "metrics.jsonl"):
         metrics.append({name: value for name, value in row.items() if not name.startswith("time/")})
@@ -99,8 +102,13 @@ def _result(flags: Sequence[str], out: Path) -> object:
     )
 
 
-def survives(flags: Sequence[str], targets: Sequence[str], root: Path) -> bool:
+def survives(
+    flags: Sequence[str], targets: Sequence[str], root: Path, finish: Callable[[Sequence[str], Path], object] = _finish
+) -> bool:
+    """`finish` trains a run to its end on two ranks."""
     rng = random.Random(0)
     for target in targets:
         print(_kill_once(flags, root / "killed", target, rng), flush=True)
-    return _result(flags, root / "killed") == _result(flags, root / "unbroken")
+    finish(flags, root / "killed")
+    finish(flags, root / "unbroken")
+    return _result(root / "killed") == _result(root / "unbroken")

@@ -1,11 +1,11 @@
 """Rewards as researchers write them: sums of functions, and failures. test_verdict.py has who says what is right."""
 
 import json
-import os
 import signal
 
 import pytest
 from mock_hub import hub  # noqa: F401
+from quick_ranks import on_ranks
 from tiny import ROOT, flags, grader_for, log, run, weights
 
 import eval as evaluation
@@ -196,8 +196,7 @@ def test_a_failure_in_an_evaluation_saves_its_step(tiny, tmp_path, file, monkeyp
 
 def test_a_failure_on_one_rank_saves_on_all(tiny, tmp_path, file):
     argv = flags(tiny, tmp_path / "out", reward=f"{file}:fragile", max_steps=4, save_every=50)
-    done = run("train.py", *argv, ranks=2, check=False, env=os.environ | {"FAULT": "raise"})
-    assert done.returncode and "a line of mine" in done.stderr
+    assert "a line of mine" in on_ranks(2, "train.py", *argv, fails=True, FAULT="raise")
     assert len(json.loads((tmp_path / "out/checkpoints/step-000002/manifest.json").read_text())["crc32"]) == 2
 
 

@@ -3,14 +3,19 @@ import sys
 
 import pytest
 from kills import survives
+from quick_ranks import on_ranks
 from tiny import ROOT, flags, log, run
+
+
+def finish(argv, out):
+    on_ranks(2, "train.py", *argv, f"--out_dir={out}")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_sigkills_change_nothing(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     argv = flags(tiny, "unused", max_steps=30, save_every=2, eval_every=10, algo="dapo", validation=4)
-    assert survives(argv, ["one rank, during a save", "torchrun alone"], tmp_path)
+    assert survives(argv, ["one rank, during a save", "torchrun alone"], tmp_path, finish)
 
 
 AN_ENDLESS_EVALUATION = """
