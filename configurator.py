@@ -13,6 +13,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import zip_longest
 from pathlib import Path
 from types import SimpleNamespace
@@ -59,6 +60,11 @@ def flag_nodes(module: ast.Module) -> dict[str, ast.AnnAssign]:
     return nodes
 
 
+@cache
+def _flags_in(source: str) -> dict[str, ast.AnnAssign]:
+    return flag_nodes(ast.parse(source))
+
+
 def _declared(script: dict[str, Any]) -> dict[str, _Setting]:
     """The settings of the script whose globals() these are.
 
@@ -68,7 +74,7 @@ def _declared(script: dict[str, Any]) -> dict[str, _Setting]:
     source = Path(path).read_text(encoding="utf-8")
     lines = source.split("\n")
     settings = {}
-    for name, node in flag_nodes(ast.parse(source)).items():
+    for name, node in _flags_in(source).items():
         annotation = compile(ast.Expression(node.annotation), path, "eval")
         last_line = lines[(node.end_lineno or node.lineno) - 1]
         _, _, comment = last_line.partition("  # ")

@@ -78,11 +78,11 @@ def _read_code(listed: Collection[str], reward_files: list[Path], namespaces: di
         paths[name] = path
 
     # 2. What a script has replaced in them, and the files that the replacements come from.
-    names = tuple(listed)
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(names) and _resolved(file) in ours:
-            namespaces.setdefault(_resolved(file).relative_to(ROOT).as_posix(), vars(module))
+    package = __name__.removesuffix("harness.code")  # empty in a checkout
+    for name in listed:
+        module = sys.modules.get(package + name.removesuffix(".py").replace("/", "."))
+        if module and _resolved(module.__file__ or "") == ROOT / name:
+            namespaces.setdefault(name, vars(module))
     replaced, script_files = _replacements(namespaces)
     paths |= _users_files(SCRIPT, script_files, paths.values())
 
@@ -234,10 +234,12 @@ def _users_files(prefix: str, entries: list[Path], known: Collection[Path]) -> d
 def _with_imports(entries: list[Path]) -> list[Path]:
     """These files, and the user's files that they import. sys.modules would miss an import inside a function."""
     paths = list(dict.fromkeys(entries))
+    seen = set(paths)
     for path in paths:  # the list grows as it is read
         _, imports = _parse(path.read_bytes(), path.suffix, has_flags=False)
-        imported = {file for name in imports for file in _files_of(name, path)}
-        paths += sorted(file for file in imported if file.is_file() and _is_users(file) and file not in paths)
+        new = {file for name in imports for file in _files_of(name, path)} - seen
+        seen |= new
+        paths += sorted(file for file in new if file.is_file() and _is_users(file))
     return paths
 
 

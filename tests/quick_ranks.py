@@ -9,6 +9,7 @@ import runpy
 import socket
 import sys
 import tempfile
+from functools import cache
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -16,7 +17,30 @@ ROOT = Path(__file__).resolve().parent.parent
 LIBRARIES = ["torch._dynamo", "torch.distributed.optim", "transformers.models.llama.modeling_llama", "pytest"]
 
 
-def be_rank(argv, variables, log):
+@cache
+def parsed_trainer():
+    """What harness/code.py makes of the trainer's files. Each rank would spend half a second on that."""
+    from harness import code
+
+    paths = [ROOT / name for name in (*code._SCORING, *code._TRAINING)]
+    sources = [(path.read_bytes(), path.suffix) for path in paths]
+    return {source: code._parse(*source, has_flags=False) for source in sources}
+
+
+def reuse(parsed):
+    from harness import code
+
+    parse = code._parse
+
+    def look_up(contents, suffix, has_flags):
+        if (contents, suffix) in parsed and not has_flags:
+            return parsed[contents, suffix]
+        return parse(contents, suffix, has_flags=has_flags)
+
+    code._parse = look_up
+
+
+def be_rank(argv, variables, log, parsed):
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(ROOT)
@@ -25,6 +49,7 @@ def be_rank(argv, variables, log):
         os.dup2(file.fileno(), 2)
     sys.argv = argv
     sys.path.insert(0, str(Path(argv[0]).resolve().parent))
+    reuse(parsed)
     runpy.run_path(argv[0], run_name="__main__")
 
 
@@ -40,7 +65,8 @@ def on_ranks(ranks, *args, fails=False, **variables):
         processes = []
         for rank in range(ranks):
             its_variables = os.environ | variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            processes.append(context.Process(target=be_rank, args=(list(map(str, args)), its_variables, log.name)))
+            its_args = (list(map(str, args)), its_variables, log.name, parsed_trainer())
+            processes.append(context.Process(target=be_rank, args=its_args))
             processes[-1].start()
         running = processes
         while running and not any(process.exitcode for process in processes):
