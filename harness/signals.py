@@ -82,9 +82,10 @@ def _is_second_ctrl_c(number: int, earlier: list[int]) -> bool:
 def interruptible() -> Iterator[None]:
     """A stop request ends this block with Stopped. The block must change no weight."""
     global _may_interrupt
-    before = _may_interrupt
+    is_outermost = not _may_interrupt  # an inner block leaves the flag alone, so blocks may end in any order
     try:
-        _may_interrupt = True
+        if is_outermost:
+            _may_interrupt = True
         if _requested:
             raise Stopped
         yield
@@ -93,7 +94,8 @@ def interruptible() -> Iterator[None]:
     except _Interrupted:
         raise Stopped from None
     finally:
-        _may_interrupt = before
+        if is_outermost:
+            _may_interrupt = False
 
 
 def _interrupt(*_: object) -> None:

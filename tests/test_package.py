@@ -27,6 +27,9 @@ def coin(text):
     assert all(module.MINE for module in ({", ".join(NAMES)})) and is_correct(r"\\boxed{{1}}", "1")
     return zlib.crc32(text.encode()) % 2
 
+def without_workers(completions, **kwargs):
+    return [coin(completion[0]["content"]) for completion in completions]
+
 def f(completions, **kwargs):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return list(pool.map(coin, [completion[0]["content"] for completion in completions]))
@@ -97,7 +100,7 @@ def test_ranks_and_their_workers_import_the_users_own_modules(site, as_user, tin
 
 
 def test_so_do_the_runs_of_a_comparison(site, as_user, tiny, tmp_path):
-    common = " ".join(flags(tiny, "unused", reward="rewards/mine.py:f", max_steps=1))
+    common = " ".join(flags(tiny, "unused", reward="rewards/mine.py:without_workers", max_steps=1))
     as_user(site / "bin/bicc-rcc", "compare", "--arms=a:", "--seeds=0", "--metric=reward", f"--common={common}")
     assert 0 < log(tmp_path / "out/compare/a/seed0")[0]["reward"] < 1
 

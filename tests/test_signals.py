@@ -12,7 +12,7 @@ from tiny import ROOT, flags, log
 
 from harness import signals
 from harness.checkpoint import find_newest
-from harness.signals import stop_requests
+from harness.signals import interruptible, stop_requests
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 # Takes its standard input as its terminal, ignores SIGHUP as nohup does, and then becomes the command.
@@ -105,6 +105,17 @@ def test_output_is_discarded_once_its_pipe_has_closed_though_no_signal_comes(mon
             os.close(reader)
             print("discarded", flush=True)
         assert os.write(writer, b"discarded") == 9
+
+
+def test_an_inner_block_that_ends_last_leaves_nothing_interruptible():
+    """An interruption can skip the inner block's exit, which then runs when Python collects it, perhaps in a save."""
+    inner = interruptible()
+    with interruptible():
+        inner.__enter__()
+    inner.__exit__(None, None, None)
+    with stop_requests() as received:
+        signal.raise_signal(signal.SIGTERM)
+    assert received == [signal.SIGTERM]
 
 
 def test_without_torchrun_only_ctrl_c_is_a_second_ctrl_c():
