@@ -144,11 +144,15 @@ class Advisor:
             )
         if self._mean("right") > 0.5:
             remedy = "the problems are too easy: use harder --data, or raise --temperature or --group_size"
-        else:
+        elif self._mean("cut") > 0.5:
+            remedy = "a truncated answer is wrong, so raise --max_new_tokens first"
+        elif self._settings.strict and not self._settings.reward:
             remedy = (
-                "raise --max_new_tokens or --group_size, use easier --data, or pass --strict=false if the "
-                "answers in samples.jsonl are right but unmarked"
+                "read samples.jsonl. If answers there are right but not boxed or otherwise marked, pass "
+                "--strict=false. If they are wrong, use easier --data or raise --group_size"
             )
+        else:
+            remedy = "if the answers in samples.jsonl are really wrong, use easier --data or raise --group_size"
         return f"no group is mixed (has both right and wrong answers), so there is no contrast; {remedy}"
 
 
@@ -158,7 +162,7 @@ class Advisor:
 def summary(folder: RunFolder, settings: Settings) -> str:
     rows = folder.metrics()
     minutes = sum(row.get("time/step", 0) + row.get("time/eval", 0) for row in rows) / 60
-    lines = [f"trained {folder.finished_at()} steps, which took {minutes:.1f} minutes with their evaluations"]
+    lines = [f"trained {folder.finished_at()} steps in {minutes:.1f} minutes, with evaluations but without saves"]
 
     # A set's last scores stand beside the first that were taken in the same way.
     changes = [change for change in folder.config["changes"] if change["setting"] not in SCHEDULE]
@@ -204,8 +208,8 @@ def _signal_lines(folder: RunFolder) -> list[str]:
         return []
     return [
         f"of {total} groups, {1 - kinds['mixed'] / total:.0%} were not mixed, and so gave no contrast: "
-        f"{kinds['right'] / total:.0%} were all right, {kinds['wrong'] / total:.0%} all wrong, "
-        f"and {kinds['truncated'] / total:.0%} all wrong and mostly truncated"
+        f"{kinds['right'] / total:.0%} were all right, {kinds['truncated'] / total:.0%} mostly truncated, "
+        f"and {kinds['wrong'] / total:.0%} all wrong for another reason"
     ]
 
 

@@ -61,6 +61,21 @@ def test_advice_on_data_and_length_is_not_given_when_the_cause_is_the_rate(drift
     assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected))
 
 
+@pytest.mark.parametrize(
+    "cut, changes, remedies",
+    [
+        (1, {}, {"--max_new_tokens"}),
+        (0, {}, {"--strict", "--data", "--group_size"}),
+        (0, {"strict": False}, {"--data", "--group_size"}),
+        (0, {"reward": "mine.py:f"}, {"--data", "--group_size"}),
+    ],
+)
+def test_a_run_with_no_right_answer_is_told_only_the_remedies_that_can_help(cut, changes, remedies):
+    steps = [step(n, 0, reward=0, cut=cut, mixed=0) for n in range(1, 9)]
+    warning = warnings_of(steps, settings(**changes))[-1]
+    assert set(re.findall(r"--\w+", warning)) == remedies
+
+
 def test_the_checkpoint_before_a_harmful_step_is_kept_and_named(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(train, "schedule", lambda step: 1e6 if step == 3 else 1.0)
     run = dict(lr=1e-6, save_every=1, keep_checkpoints=1, max_new_tokens=6, prompts_per_step=4)
@@ -91,6 +106,5 @@ def test_the_log_of_groups_and_the_summary_count_what_was_sampled(tiny, tmp_path
     shares = [sum(right == 2 for right, _ in kinds), kinds.count((0, 0)) + kinds.count((0, 1)), kinds.count((0, 2))]
     all_right, all_wrong, truncated = (f"{count / len(kinds):.0%}" for count in shares)
     assert sum(shares) > 0
-    assert (
-        f"{all_right} were all right, {all_wrong} all wrong, and {truncated} all wrong and" in capsys.readouterr().out
-    )
+    expected = f"{all_right} were all right, {truncated} mostly truncated, and {all_wrong} all wrong"
+    assert expected in capsys.readouterr().out
