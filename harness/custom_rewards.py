@@ -46,17 +46,6 @@ _THREADS = min(32, (os.cpu_count() or 1) + 4)  # for asyncio.to_thread, as in Py
 SLOW_SECONDS = 120.0  # after which a running reward is named in a warning
 
 
-def _import_source(source: str) -> ModuleType:
-    """`source` is the path of a .py file, or a module's name."""
-    if not source.endswith(".py"):
-        _add_to_path(Path.cwd())
-        return importlib.import_module(source)
-    file = Path(source).resolve()
-    if (file.parent / "__init__.py").is_file():
-        return _import_from_package(file)
-    return _import_lone_file(file)
-
-
 class RewardError(Exception):
     """A custom reward failed."""
 
@@ -156,6 +145,17 @@ def _takes_two_arguments(signature: inspect.Signature) -> bool:
 # Importing a user's file or module, so that the workers which it spawns can import it too. A file outside any package
 # is imported from a package that stands for its folder. So it can have any name, even that of a module which is
 # already imported, and `from . import data` gives it the data.py beside it.
+
+
+def _import_source(source: str) -> ModuleType:
+    """`source` is the path of a .py file, or a module's name."""
+    if not source.endswith(".py"):
+        _add_to_path(Path.cwd())
+        return importlib.import_module(source)
+    file = Path(source).resolve()
+    if (file.parent / "__init__.py").is_file():
+        return _import_from_package(file)
+    return _import_lone_file(file)
 
 
 def _import_lone_file(file: Path) -> ModuleType:

@@ -8,6 +8,7 @@ from typing import Any
 
 from configurator import Settings
 from harness import checkpoint, exports
+from harness.estimate import logged_seconds
 from harness.files import read_log
 from harness.responses import FIRST_EVAL
 from harness.runfolder import GROUPS, RunFolder
@@ -161,7 +162,7 @@ class Advisor:
 
 def summary(folder: RunFolder, settings: Settings) -> str:
     rows = folder.metrics()
-    minutes = sum(row.get("time/step", 0) + row.get("time/eval", 0) for row in rows) / 60
+    minutes = logged_seconds(rows) / 60
     lines = [f"trained {folder.finished_at()} steps in {minutes:.1f} minutes, with evaluations but without saves"]
 
     # A set's last scores stand beside the first that were taken in the same way.

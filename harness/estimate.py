@@ -328,6 +328,11 @@ def most_tokens(run: Run) -> tuple[int, int]:
     return in_training * settings.max_new_tokens, in_evaluation * settings.max_new_tokens
 
 
+def logged_seconds(rows: list[dict[str, Any]]) -> float:
+    """The time of the steps and evaluations in these lines of metrics.jsonl. Saves are not logged."""
+    return sum(row.get("time/step", 0) + row.get("time/eval", 0) for row in rows)
+
+
 class Clock:
     """A run's own measured times, and what they say of the rest."""
 
@@ -336,7 +341,7 @@ class Clock:
         self._run = run
         self._checkpoint_bytes = checkpoint_bytes
         self._export_bytes = export_bytes
-        self._earlier_seconds = sum(row.get("time/step", 0) + row.get("time/eval", 0) for row in earlier_rows)
+        self._earlier_seconds = logged_seconds(earlier_rows)
         self._steps: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
         evaluations = [row["time/eval"] for row in earlier_rows if "time/eval" in row]
         self.evaluation_seconds = evaluations[-1] if evaluations else None  # of the newest
